@@ -1,0 +1,128 @@
+"""Validation of arguments: eager on plain numbers, silent on tracers."""
+
+import math
+import numbers
+import reprlib
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+MAX_ROWS = 512
+"""The most student, adapter and teacher rows, together, in one experiment."""
+
+MAX_BYTES = 4 * 2**30
+"""The most memory that the arrays of one request may take."""
+
+
+@dataclass(frozen=True)
+class Domain:
+    """The values that a real parameter may take: finite ones in a closed interval."""
+
+    description: str
+    low: float = -math.inf
+    high: float = math.inf
+    whole: bool = False
+
+    def contains(self, x: Any) -> Any:
+        inside = (x >= self.low) & (x <= self.high) & (abs(x) < math.inf)
+        return inside & (x == x.round()) if self.whole else inside
+
+
+FINITE = Domain("finite")
+NON_NEGATIVE = Domain("finite and at least 0", low=0)
+POSITIVE = Domain("finite and above 0", low=1e-300)
+CORRELATION = Domain("between -1 and 1", low=-1, high=1)
+DIMENSION = Domain("a whole number, at least 1", low=1, whole=True)
+SEED = Domain("a whole number from 0 to 2**32 - 1", 0, 2.0**32 - 1, whole=True)
+
+
+def is_traced(tree: Any) -> bool:
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))  # pyright: ignore[reportAttributeAccessIssue]
+
+
+def real(
+    name: str, value: Any, domain: Domain = FINITE, shape: tuple[int, ...] | None = ()
+) -> Array:
+    """Convert `value` to a float array of `shape` (any shape, if None) in `domain`.
+
+    A tracer cannot raise, so outside its domain it becomes NaN, which fails the solve.
+    """
+    traced = is_traced(value)
+    try:
+        array: Any = jnp.asarray(value) if traced else np.asarray(value)
+    except ValueError:
+        raise ValueError(
+            f"{name} must have rows of equal length, got {reprlib.repr(value)}."
+        ) from None
+    if array.dtype.kind not in "iuf":
+        raise TypeError(f"{name} must be real, got {reprlib.repr(value)}.")
+    if shape is not None:
+        require_shape(name, array, shape)
+    with np.errstate(over="ignore"):
+        converted = array.astype(jnp.result_type(float))
+    inside = domain.contains(converted)
+    if traced:
+        return jnp.where(inside, converted, jnp.nan)
+    if not inside.all():
+        raise ValueError(
+            f"{name} must be {domain.description}, got {array[~inside].flat[0]}."
+        )
+    return converted
+
+
+def require_shape(name: str, array: Array, shape: tuple[int, ...]) -> None:
+    if array.shape != shape:
+        wanted = f"have shape {shape}" if shape else "be a single number"
+        raise ValueError(f"{name} must {wanted}, got shape {array.shape}.")
+
+
+def matrix(name: str, value: Any, axes: str) -> Array:
+    """Convert `value` to a non-empty matrix, whose `axes` the error message names."""
+    array = real(name, value, shape=None)
+    if array.ndim != 2 or array.size == 0:
+        raise ValueError(f"{name} must have shape {axes}, got shape {array.shape}.")
+    return array
+
+
+def integer(name: str, value: Any, low: int, high: int | None = None) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise TypeError(f"{name} must be a plain integer, got {reprlib.repr(value)}.")
+    if int(value) < low or (high is not None and int(value) > high):
+        allowed = f"at least {low}" if high is None else f"from {low} to {high}"
+        raise ValueError(f"{name} must be {allowed}, got {value}.")
+    return int(value)
+
+
+def choice(name: str, value: Any, allowed: Collection[Any]) -> Any:
+    if not any(isinstance(value, type(each)) and value == each for each in allowed):
+        options = ", ".join(map(repr, allowed))
+        raise ValueError(f"{name} must be one of {options}; got {reprlib.repr(value)}.")
+    return next(each for each in allowed if each == value)
+
+
+def require_type(name: str, value: Any, *types: type) -> None:
+    if not isinstance(value, types):
+        allowed = " or ".join(each.__name__ for each in types)
+        raise TypeError(f"{name} must be {allowed}, got {type(value).__name__}.")
+
+
+def require_rows(K: int, rank: int, teacher_rows: int) -> None:
+    if K + rank + teacher_rows > MAX_ROWS:
+        raise ValueError(
+            f"K + rank + tasks * M must be at most {MAX_ROWS} to fit in memory, "
+            f"got K={K}, rank={rank} and tasks * M={teacher_rows}."
+        )
+
+
+def require_memory(floats: float, request: str, remedy: str) -> None:
+    size = floats * jnp.result_type(float).itemsize
+    if size > MAX_BYTES:
+        raise ValueError(
+            f"{request} would take {size / 2**30:.3g} GiB of memory, and the limit is "
+            f"{MAX_BYTES / 2**30:g} GiB. {remedy}"
+        )

@@ -1,0 +1,1 @@
+"""What is run: stages, what happens between them, and ready protocols."""

@@ -1,0 +1,80 @@
+"""The general description of a run."""
+
+import abc
+from typing import Any
+
+import equinox as eqx
+import jax.numpy as jnp
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from .. import _checks as checks
+from .._integrals.named import ACTIVATIONS
+from .._record import Record, choice_field
+from .._state.draw import Draw, drawn_state, seed_key
+from .._state.gram import lower_factor
+from .._state.order_parameters import OrderParameters, with_adapter
+from .stage import Stage
+
+
+class Model(Record):
+    """Whatever can be run: an `Experiment`, or a preset that makes one."""
+
+    @abc.abstractmethod
+    def experiment(self, start: OrderParameters | None = None) -> "Experiment":
+        """The general form, from `start` if one is given."""
+
+
+def _stages(value: Any) -> tuple[Stage, ...]:
+    checks.require_type("stages", value, list, tuple)
+    if not value:
+        raise ValueError("stages must hold at least one Stage, got none.")
+    for index, stage in enumerate(value):
+        checks.require_type(f"stages[{index}]", stage, Stage)
+    return tuple(value)
+
+
+class Experiment(Model):
+    """A start, and the stages that follow it one after another.
+
+    Attributes:
+        start: A `Draw`, or given `OrderParameters`.
+        stages: A list of `Stage`.
+        activation: `"erf"` or `"linear"`, for the student and the teachers alike.
+    """
+
+    start: Draw | OrderParameters
+    stages: Any = eqx.field(converter=_stages)
+    activation: str = eqx.field(
+        default="erf", **choice_field("activation", tuple(ACTIVATIONS))
+    )
+
+    def __check_init__(self) -> None:
+        start = self.start
+        checks.require_type("start", start, Draw, OrderParameters)
+        if isinstance(start, OrderParameters) and start.gram.ndim != 2:
+            raise ValueError(
+                "start must be a single state, got a batch of shape "
+                f"{start.gram.shape[:-2]}."
+            )
+        for index, stage in enumerate(self.stages):
+            checks.integer(f"stages[{index}].task", stage.task, 0, start.tasks - 1)
+            for entry in stage.on_entry:
+                entry.check(start.K, start.rank, start.tasks)
+
+    def experiment(self, start: OrderParameters | None = None) -> "Experiment":
+        return self if start is None else self.replace(start=start)
+
+
+def initial_state(
+    start: Draw | OrderParameters, key: PRNGKeyArray | None = None
+) -> tuple[OrderParameters, Float[Array, "rows rows"]]:
+    """The start in a basis of the teachers' span, and the teachers in that basis.
+
+    Task A's teacher is made of the first basis rows alone, so a stage on task A is the
+    same at every similarity.
+    """
+    if isinstance(start, Draw):
+        state = drawn_state(start, seed_key(start.seed) if key is None else key)
+        return state, lower_factor(start.teachers.gram)
+    state = with_adapter(start, jnp.zeros((start.K, start.rank)))
+    return state, jnp.eye(state.v.size)

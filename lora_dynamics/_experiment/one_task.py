@@ -1,0 +1,42 @@
+"""The classic experiments with one teacher."""
+
+from typing import Any
+
+from .._state.draw import Draw
+from .._state.teachers import Teachers
+from .experiment import Experiment
+from .stage import Stage
+
+
+def committee(
+    K: int,
+    M: int,
+    *,
+    duration: Any,
+    eta_J: Any,
+    eta_h: Any = 0.0,
+    h: Any = 1.0,
+    graded: bool = False,
+    noise: Any = 0.0,
+    weight_decay: Any = 0.0,
+    activation: str = "erf",
+    N: Any = 1000,
+    seed: Any = 0,
+    init_std: Any = 0.1,
+) -> Experiment:
+    """A soft committee: K units, with heads fixed at 1, learn a teacher of M units.
+
+    To train both layers give `eta_h`, and `h=None` to draw the heads. A `graded`
+    teacher has T_nn = n. The other keywords are those of `Stage` and `Draw`.
+    """
+    teacher = Teachers.single(M, graded=graded)
+    start = Draw(K, teacher, N=N, seed=seed, init_std=init_std, h=h)
+    stage = Stage(
+        duration, eta_J=eta_J, eta_h=eta_h, noise=noise, weight_decay=weight_decay
+    )
+    return Experiment(start, [stage], activation)
+
+
+def perceptron(*, duration: Any, eta_J: Any, **keywords: Any) -> Experiment:
+    """One unit learns one unit. The keywords are those of `committee`."""
+    return committee(1, 1, duration=duration, eta_J=eta_J, **keywords)

@@ -1,0 +1,1 @@
+"""Gaussian averages of the activation function."""

@@ -1,0 +1,101 @@
+"""An activation is its function and four scalar Gaussian integrals."""
+
+import abc
+from collections.abc import Callable
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+
+class Activation(eqx.Module):
+    """An activation g, and its averages over centred Gaussian fields u.
+
+    Each kernel takes the covariance matrix `C` of its own fields, which may be
+    singular. The ODEs use the three contractions below them. These are derived from the
+    kernels, and a subclass may override them with faster equivalents.
+    """
+
+    @abc.abstractmethod
+    def __call__(self, u: Array) -> Array:
+        """g(u), element by element."""
+
+    @abc.abstractmethod
+    def I2(self, C: Float[Array, "2 2"]) -> Float[Array, ""]:
+        """⟨g(u₀) g(u₁)⟩."""
+
+    @abc.abstractmethod
+    def J2(self, C: Float[Array, "2 2"]) -> Float[Array, ""]:
+        """⟨g'(u₀) g'(u₁)⟩, which multiplies the label noise."""
+
+    @abc.abstractmethod
+    def I3(self, C: Float[Array, "3 3"]) -> Float[Array, ""]:
+        """⟨g'(u₀) u₁ g(u₂)⟩."""
+
+    @abc.abstractmethod
+    def I4(self, C: Float[Array, "4 4"]) -> Float[Array, ""]:
+        """⟨g'(u₀) g'(u₁) g(u₂) g(u₃)⟩."""
+
+    def correlation(self, C: Float[Array, "n n"]) -> Float[Array, "n n"]:
+        """⟨g(u_a) g(u_b)⟩ for all a and b."""
+        return _tabulate(self.I2, C, np.indices(C.shape))
+
+    def drift(
+        self, C: Float[Array, "n n"], c: Float[Array, " n"], K: int
+    ) -> Float[Array, "K n"]:
+        """The w for which ⟨g'(u_i) Δ z⟩ = Σ_b w_ib cov(u_b, z), with Δ = Σ c_b g(u_b).
+
+        It serves every field z, because I3 is linear in the covariances of its middle
+        argument with the other two.
+        """
+
+        def slopes(pair: Array) -> Array:
+            def I3(z: Array) -> Array:
+                (ii, ib), (_, bb) = pair
+                rows = [[ii, z[0], ib], [z[0], 1, z[1]], [ib, z[1], bb]]
+                return self.I3(jnp.array(rows))
+
+            return jax.vmap(I3)(jnp.eye(2))
+
+        own, other = jnp.unstack(_tabulate(slopes, C, np.indices((K, len(c)))), axis=-1)
+        return other * c[None] + (own @ c)[:, None] * jnp.eye(K, len(c))
+
+    def diffusion(
+        self, C: Float[Array, "n n"], c: Float[Array, " n"], noise: Array, K: int
+    ) -> Float[Array, "K K"]:
+        """⟨g'(u_i) g'(u_j) (Δ² + noise²)⟩ for the student's units i and j."""
+        a, b = np.indices(C.shape)
+
+        @jax.checkpoint  # pyright: ignore[reportPrivateImportUsage]
+        def one_pair(ij: Array) -> Array:
+            table = jnp.stack(jnp.broadcast_arrays(ij[0], ij[1], a, b))
+            label_noise = noise**2 * self.J2(C[ij[:, None], ij[None]])
+            return c @ _tabulate(self.I4, C, table) @ c + label_noise
+
+        pairs = jnp.stack(np.triu_indices(K), axis=1)
+        batch = max(1, _KERNELS_AT_ONCE // C.size)
+        return jax.lax.map(one_pair, pairs, batch_size=batch)[pair_index(K)]
+
+
+_KERNELS_AT_ONCE = 2**16
+
+
+def pair_index(K: int) -> np.ndarray:
+    """Where each (i, j) stands in the list of pairs i ≤ j."""
+    index = np.zeros((K, K), int)
+    i, j = np.triu_indices(K)
+    index[i, j] = index[j, i] = np.arange(len(i))
+    return index
+
+
+def _tabulate(
+    kernel: Callable[[Array], Array], C: Array, table: np.ndarray | Array
+) -> Array:
+    """Apply `kernel` to the fields `table[:, p, q]`, for every p and q."""
+
+    def entry(fields: Array) -> Array:
+        return kernel(C[fields[:, None], fields[None]])
+
+    return jax.vmap(jax.vmap(entry, in_axes=1), in_axes=1)(jnp.asarray(table))

@@ -1,0 +1,58 @@
+"""The activation g(u) = erf(u/√2), with the integrals of Saad and Solla (1995)."""
+
+from math import pi, sqrt
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from .activation import Activation
+from .arcsine import arcsine
+from .erf_diffusion import erf_diffusion
+
+
+class Erf(Activation):
+    def __call__(self, u: Array) -> Array:
+        return jax.lax.erf(u / sqrt(2))
+
+    def I2(self, C: Array) -> Array:
+        d = 1 + jnp.diag(C)
+        return 2 / pi * jnp.arcsin(C[0, 1] / jnp.sqrt(d[0] * d[1]))
+
+    def J2(self, C: Array) -> Array:
+        d = 1 + jnp.diag(C)
+        return 2 / pi / jnp.sqrt(d[0] * d[1] - C[0, 1] ** 2)
+
+    def I3(self, C: Array) -> Array:
+        d = 1 + jnp.diag(C)
+        numerator = C[1, 2] * d[0] - C[0, 1] * C[0, 2]
+        return 2 / pi * numerator / (d[0] * jnp.sqrt(d[0] * d[2] - C[0, 2] ** 2))
+
+    def I4(self, C: Array) -> Array:
+        d = 1 + jnp.diag(C)
+        Λ4 = d[0] * d[1] - C[0, 1] ** 2
+
+        def Λ(a: int, b: int) -> Array:
+            return (
+                Λ4 * (d[a] if a == b else C[a, b])
+                - C[0, a] * C[0, b] * d[1]
+                - C[1, a] * C[1, b] * d[0]
+                + C[0, 1] * (C[0, a] * C[1, b] + C[0, b] * C[1, a])
+            )
+
+        angle = jnp.arcsin(Λ(2, 3) / jnp.sqrt(Λ(2, 2) * Λ(3, 3)))
+        return 4 / (pi**2 * jnp.sqrt(Λ4)) * angle
+
+    # The contractions in fused form. The tests hold each to the kernels above.
+
+    def correlation(self, C: Array) -> Array:
+        d = 1 + jnp.diag(C)
+        return 2 / pi * arcsine(C / jnp.sqrt(jnp.outer(d, d)))
+
+    def drift(self, C: Array, c: Array, K: int) -> Array:
+        d = 1 + jnp.diag(C)
+        w = 2 / pi * c[None] / jnp.sqrt(jnp.outer(d[:K], d) - C[:K] ** 2)
+        return w - (jnp.sum(w * C[:K], axis=1) / d[:K])[:, None] * jnp.eye(K, len(c))
+
+    def diffusion(self, C: Array, c: Array, noise: Array, K: int) -> Array:
+        return erf_diffusion(C, c, noise, K)

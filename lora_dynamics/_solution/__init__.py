@@ -1,0 +1,1 @@
+"""The public entry points that run an experiment, and their results."""

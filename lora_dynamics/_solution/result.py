@@ -1,0 +1,108 @@
+"""What the theory and the simulation both report."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int
+
+from .._experiment.stage import Stage
+from .._experiment.times import Clock
+from .._state.order_parameters import OrderParameters
+from .._state.overlaps import Overlaps
+from .._status import Status
+
+ERROR_FLOOR = 1e-15
+"""The log forms treat a smaller error as this one."""
+
+
+class Result(Overlaps):
+    """Errors and order parameters through time; see `Solution`."""
+
+    tau: Float[Array, "*batch time"]
+    error: Float[Array, "*batch time task"]
+    forgetting: Float[Array, "*batch time"]
+    transfer: Float[Array, "*batch time"]
+    log_forgetting: Float[Array, "*batch time"]
+    log_transfer: Float[Array, "*batch time"]
+    stage_end: Float[Array, "*batch stage"]
+    stage_error: Float[Array, "*batch stage task"]
+    status: Int[Array, "*batch"]
+
+    @property
+    def ok(self) -> Bool[Array, "*batch"]:
+        return self.status == int(Status.OK)
+
+    @property
+    def message(self) -> str:
+        """What went wrong, if anything did, and what to try."""
+        codes = set(np.unique(self.status).tolist())
+        failures = sorted(codes - {Status.OK}) or [Status.OK]
+        return " ".join(Status(code).message for code in failures)
+
+    def _state_at(self, index: Any) -> OrderParameters:
+        fields = dataclasses.fields(OrderParameters)
+        return OrderParameters(*(getattr(self, field.name)[index] for field in fields))
+
+
+def state_fields(state: OrderParameters) -> dict[str, Array]:
+    return {field.name: getattr(state, field.name) for field in dataclasses.fields(state)}
+
+
+def measures(
+    error: Float[Array, "time task"],
+    stage_error: Float[Array, "stage task"],
+    stages: Sequence[Stage],
+    clock: Clock,
+) -> dict[str, Array]:
+    """The errors, with forgetting and transfer since the first change of task."""
+    tasks = [stage.task for stage in stages]
+    source = tasks[0]
+    switch = next((i for i, task in enumerate(tasks) if task != source), len(tasks))
+    target = tasks[min(switch, len(tasks) - 1)]
+
+    def since_switch(now: Array, then: Array) -> Array:
+        return jnp.where((clock.stage >= switch)[:, None], now - then[None], 0)
+
+    def log(error: Array) -> Array:
+        return jnp.log(jnp.maximum(error, ERROR_FLOOR))
+
+    rise = since_switch(error, stage_error[switch - 1])
+    log_rise = since_switch(log(error), log(stage_error[switch - 1]))
+    return {
+        "error": error,
+        "stage_error": stage_error,
+        "forgetting": rise[:, source],
+        "transfer": 0 - rise[:, target],
+        "log_forgetting": log_rise[:, source],
+        "log_transfer": 0 - log_rise[:, target],
+    }
+
+
+def stage_ends(stages: Sequence[Stage]) -> Array:
+    return jnp.cumsum(jnp.stack([stage.duration for stage in stages]))
+
+
+def first_failure(status: Int[Array, " stage"]) -> Int[Array, ""]:
+    return status[jnp.argmax(status != int(Status.OK))]
+
+
+def task_name(task: int) -> str:
+    return chr(ord("A") + task) if task < 26 else str(task)
+
+
+def table(result: Result, rows: int = 5) -> str:
+    """The errors at a few times, evenly spread."""
+    columns = {"tau": result.tau} | {
+        f"error {task_name(task)}": result.error[:, task] for task in range(result.tasks)
+    }
+    if result.tasks > 1:
+        columns |= {"forgetting": result.forgetting, "transfer": result.transfer}
+    shown = np.unique(np.linspace(0, len(result.tau) - 1, rows).round().astype(int))
+    values = np.array(jax.device_get(list(columns.values()))).T[shown]
+    lines = ["".join(f"{name:>12}" for name in columns)]
+    lines += ["".join(f"{value:>12.5g}" for value in row) for row in values]
+    return "\n".join(lines)

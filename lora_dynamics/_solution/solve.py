@@ -1,0 +1,151 @@
+"""Solving an experiment: validate, integrate, measure."""
+
+import warnings
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from .. import _checks as checks
+from .._experiment.experiment import Experiment, Model, initial_state
+from .._experiment.lora import LoRAParams
+from .._experiment.protocol import lessons, protocol_of
+from .._experiment.times import Clock, checked_times, clock_of, count_times
+from .._integrals.named import ACTIVATIONS
+from .._state.order_parameters import OrderParameters, mix_rows
+from .._status import Status
+from .._theory.equations import error
+from .._theory.integrate import Accuracy
+from .._theory.trajectory import Trajectory, follow
+from .failure import nan_unless
+from .result import first_failure, measures, stage_ends, state_fields
+from .solution import Solution
+
+MAX_STEPS = 2**14
+
+
+def solve(
+    experiment: Model,
+    *,
+    times: Any = None,
+    start: OrderParameters | None = None,
+    rtol: Any = None,
+    atol: Any = None,
+    max_steps: int = MAX_STEPS,
+) -> Solution:
+    """Integrate the order parameters through an `Experiment` or `LoRAParams`.
+
+    It works under `jit` and `vmap`, and has derivatives in both modes, to second order.
+    A solve that fails gives NaN and a `status`; outside `jit` it warns as well.
+
+    Args:
+        experiment: What to solve.
+        times: Where to save, in order. By default τ = 0 and 100 times in each stage.
+        start: The state at τ = 0, in place of the experiment's own.
+        rtol, atol: The solver's tolerances: by default 1e-6 and 1e-12 in float64, and
+            1e-4 and 1e-8 in float32. Keep `atol` far below the initial overlaps.
+        max_steps: The most steps in one stage.
+    """
+    checks.require_type("experiment", experiment, Experiment, LoRAParams)
+    general = experiment.experiment(start)
+    times = checked_times(times, general)
+    accuracy = checked_accuracy(rtol, atol, max_steps)
+    require_room(general, times)
+    solution = solve_checked(general, times, accuracy)
+    if not checks.is_traced(solution.status) and not solution.ok:
+        warnings.warn(solution.message, RuntimeWarning, stacklevel=2)
+    return solution
+
+
+def solve_lora(
+    params: LoRAParams,
+    *,
+    times: Any = None,
+    start: OrderParameters | None = None,
+    rtol: Any = None,
+    atol: Any = None,
+    max_steps: int = MAX_STEPS,
+) -> Solution:
+    """Solve the two-task problem. The keywords are those of `solve`.
+
+    A `start` brings its own teachers, so `similarity` and `v` then play no part.
+    """
+    checks.require_type("params", params, LoRAParams)
+    return solve(
+        params, times=times, start=start, rtol=rtol, atol=atol, max_steps=max_steps
+    )
+
+
+def checked_accuracy(rtol: Any, atol: Any, max_steps: int) -> Accuracy:
+    dtype = jnp.result_type(float)
+    if dtype == jnp.float64:
+        default_rtol, default_atol = 1e-6, 1e-12
+    else:
+        default_rtol, default_atol = 1e-4, 1e-8
+        warnings.warn(
+            "float64 is off, so the default tolerances are rtol=1e-4 and atol=1e-8. "
+            "Expect about three digits, and fewer from a tiny start.",
+            stacklevel=3,
+        )
+    finest = 10 * float(jnp.finfo(dtype).eps)
+    reachable = checks.Domain(f"from {finest:.1e} to 0.1 in {dtype}", finest, 0.1)
+    return Accuracy(
+        checks.real("rtol", default_rtol if rtol is None else rtol, reachable),
+        checks.real("atol", default_atol if atol is None else atol, checks.POSITIVE),
+        checks.integer("max_steps", max_steps, 1, 2**24),
+    )
+
+
+def require_room(experiment: Experiment, times: Array | None) -> None:
+    start, count = experiment.start, count_times(times, experiment)
+    rows = start.K + start.rank + start.tasks * start.M
+    working_copies = 6
+    checks.require_memory(
+        working_copies * count * rows**2,
+        f"Saving K={start.K} at {count} times",
+        "Pass fewer times, or lower K.",
+    )
+
+
+@jax.jit
+def solve_checked(
+    experiment: Experiment, times: Array | None, accuracy: Accuracy
+) -> Solution:
+    # GPUs would otherwise round the float32 products to ten bits.
+    with jax.default_matmul_precision("highest"):
+        start, teachers = initial_state(experiment.start)
+        protocol = protocol_of(experiment.stages, lessons(teachers, start.v))
+        clock = clock_of(times, experiment)
+        g = ACTIVATIONS[experiment.activation]
+        trajectory = follow(start, protocol, clock, g, accuracy)
+        return measure(experiment, teachers, clock, trajectory)
+
+
+def measure(
+    experiment: Experiment, teachers: Array, clock: Clock, trajectory: Trajectory
+) -> Solution:
+    """The solution that `trajectory`, which is in the teachers' basis, stands for."""
+    saved, ends, status, steps = trajectory
+    g = ACTIVATIONS[experiment.activation]
+
+    @jax.vmap
+    def errors(state: OrderParameters) -> Array:
+        return jax.vmap(lambda task: error(state, task, g))(lessons(teachers, state.v))
+
+    count = len(clock.tau)
+    both = errors(jax.tree.map(lambda *x: jnp.concatenate(x), saved, ends))
+    saved = jax.vmap(lambda state: mix_rows(state, teachers, state.K + state.rank))(saved)
+    values = measures(both[:count], both[count:], experiment.stages, clock)
+
+    status = jnp.where(clock.valid, first_failure(status), int(Status.INVALID))
+    # An invalid teacher that no stage shows is seen only here.
+    unseen = (status == int(Status.OK)) & ~jnp.isfinite(both).all()
+    status = jnp.where(unseen, int(Status.INVALID), status)
+    return Solution(
+        **nan_unless(status == int(Status.OK), state_fields(saved) | values),
+        tau=clock.tau,
+        stage_end=stage_ends(experiment.stages),
+        status=status,
+        steps=steps.sum(),
+    )

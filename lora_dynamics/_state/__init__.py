@@ -1,0 +1,1 @@
+"""Order parameters, teachers and the random start."""

@@ -1,0 +1,128 @@
+"""The random start: the overlaps that a freshly initialised network would have."""
+
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from .. import _checks as checks
+from .._record import Record, choice_field, integer_field, real_field
+from .gram import gaussian_rows
+from .order_parameters import OrderParameters
+from .teachers import Teachers
+
+ADAPTER_INITS = ("zero_D", "cyclic", "random_D")
+
+# Random streams. The rows of J and A take those from zero.
+_HEADS, _D = checks.MAX_ROWS, checks.MAX_ROWS + 1
+
+
+class Draw(Record):
+    """A student of `K` units with Gaussian weights, in dimension `N`.
+
+    With R = 0 exactly, the student would never tell the teacher's units apart, so the
+    start has the overlaps of order 1/√N that a real network has. That is the only way
+    in which `N` and `seed` enter the ODEs.
+
+    Attributes:
+        K: The student's units.
+        teachers: The teachers of all tasks.
+        rank: The adapter's rank, or 0 for no adapter.
+        adapter_init: `"zero_D"` (D = 0, A like J), `"cyclic"` (A = 0 and
+            D[k, k mod rank] = 1) or `"random_D"` (A = 0, D standard normal).
+        N: The input dimension.
+        seed: The same seed gives the same J and heads, whatever the adapter.
+        init_std: The standard deviation of the entries of J, A and the heads.
+        head_std: That of the heads, if it differs.
+        h: The heads, in place of drawn ones: a number, or an array [task, K].
+        D: The adapter's D, in place of the one that `adapter_init` gives.
+    """
+
+    K: int = eqx.field(**integer_field("K", 1))
+    teachers: Teachers
+    rank: int = eqx.field(default=0, **integer_field("rank", 0))
+    adapter_init: str = eqx.field(
+        default="zero_D", **choice_field("adapter_init", ADAPTER_INITS)
+    )
+    N: Any = eqx.field(default=1000, **real_field("N", checks.DIMENSION))
+    seed: Any = eqx.field(default=0, **real_field("seed", checks.SEED))
+    init_std: Any = eqx.field(
+        default=1e-3, **real_field("init_std", checks.NON_NEGATIVE)
+    )
+    head_std: Any = eqx.field(
+        default=None, **real_field("head_std", checks.NON_NEGATIVE, optional=True)
+    )
+    h: Any = eqx.field(default=None, **real_field("h", shape=None, optional=True))
+    D: Any = eqx.field(default=None, **real_field("D", shape=None, optional=True))
+
+    def __check_init__(self) -> None:
+        checks.require_type("teachers", self.teachers, Teachers)
+        checks.require_rows(self.K, self.rank, self.tasks * self.M)
+        if self.h is not None and self.h.ndim:
+            checks.require_shape("h", self.h, (self.tasks, self.K))
+        if self.D is not None:
+            checks.require_shape("D", self.D, (self.K, self.rank))
+        rows = self.K + self.rank + self.tasks * self.M
+        if not checks.is_traced(self.N) and rows >= self.N:
+            raise ValueError(
+                f"N must exceed the {rows} rows of the student, the adapter and the "
+                f"teachers, got {self.N:g}."
+            )
+
+    @property
+    def M(self) -> int:
+        return self.teachers.v.shape[1]
+
+    @property
+    def tasks(self) -> int:
+        return self.teachers.v.shape[0]
+
+
+def seed_key(seed: Array) -> PRNGKeyArray:
+    # The same numbers whichever generator the user has made JAX's default.
+    return jax.random.key(jnp.asarray(seed).astype("uint32"), impl="threefry2x32")
+
+
+def drawn_state(draw: Draw, key: PRNGKeyArray) -> OrderParameters:
+    """The start, with an orthonormal basis of the teachers' span in their place.
+
+    In this basis the draw is the same at every similarity.
+    """
+    K, tasks, known = draw.K, draw.tasks, draw.tasks * draw.M
+    normals = gaussian_rows(key, K + draw.rank, known, draw.N)
+    draws_A = draw.adapter_init == "zero_D"
+    scale = jnp.concatenate([jnp.ones(K), jnp.full(draw.rank, float(draws_A))])
+    rows = draw.init_std / jnp.sqrt(draw.N) * scale[:, None] * normals
+    W = jnp.concatenate([rows, jnp.eye(known, rows.shape[1])])
+
+    head_std = draw.init_std if draw.head_std is None else draw.head_std
+    h = draw.h
+    if h is None:
+        h = head_std * jax.random.normal(jax.random.fold_in(key, _HEADS), (tasks, K))
+    valid = jnp.isfinite(draw.seed) & (len(W) < draw.N)
+    return OrderParameters(
+        gram=jnp.where(valid, W @ W.T, jnp.nan),
+        D=initial_D(draw, key),
+        h=jnp.broadcast_to(h, (tasks, K)),
+        v=draw.teachers.v,
+        beta=jnp.zeros(()),
+        plastic=jnp.ones(K),
+    )
+
+
+def initial_D(draw: Draw, key: PRNGKeyArray) -> Float[Array, "K rank"]:
+    if draw.D is not None:
+        return draw.D
+    if draw.adapter_init == "random_D":
+        return jax.random.normal(jax.random.fold_in(key, _D), (draw.rank, draw.K)).T
+    plastic = jnp.full(draw.K, float(draw.adapter_init == "cyclic"))
+    return cyclic_mask(plastic, draw.rank)
+
+
+def cyclic_mask(plastic: Float[Array, " K"], rank: int) -> Float[Array, "K rank"]:
+    """The 0/1 matrix in which the plastic units take the adapter's rows in turn."""
+    turn = (jnp.cumsum(plastic) - 1) % max(rank, 1)
+    takes = turn[:, None] == jnp.arange(rank, dtype=turn.dtype)[None]
+    return jnp.where(takes, plastic[:, None], 0)

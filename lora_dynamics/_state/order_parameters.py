@@ -1,0 +1,173 @@
+"""The state of the theory at one time, and the ways to write one down."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike
+
+from .. import _checks as checks
+from .gram import require_gram
+from .overlaps import Overlaps
+from .teachers import default_heads
+
+Matrix = ArrayLike | Sequence[Any]
+
+
+class OrderParameters(Overlaps):
+    """The overlaps, the heads and the adapter's D at one time.
+
+    Build one with `from_blocks` or `from_weights`, or take one from a result with
+    `.state()`. The blocks are attributes: `Q R U T S V Phi Xi Gamma Lambda`.
+    """
+
+    @classmethod
+    def from_blocks(
+        cls,
+        *,
+        Q: Matrix,
+        R: Matrix,
+        h: Matrix,
+        T: Matrix | None = None,
+        U: Matrix | None = None,
+        S: Matrix | None = None,
+        V: Matrix | None = None,
+        v: Matrix | None = None,
+        D: Matrix | None = None,
+        Phi: Matrix | None = None,
+        Xi: Matrix | None = None,
+        Gamma: Matrix | None = None,
+        Lambda: Matrix | None = None,
+    ) -> Self:
+        """A start from its blocks, for one task or two.
+
+        `h` is [task, K] and `v` is [task, M]. Two tasks need `U` and `V`. Left out,
+        `T` and `S` are the identity, `v` is +1 for task A and −1 for task B, the
+        adapter's blocks are zero, and `D` follows the experiment's `adapter_init`.
+        """
+        K, M = checks.matrix("R", R, "(K, M)").shape
+        tasks = 1 if all(block is None for block in (U, S, V, Gamma)) else 2
+        if tasks == 2 and (U is None or V is None):
+            raise ValueError("U and V must both be given for a start with two tasks.")
+        adapter = {"D": D, "Phi": Phi, "Xi": Xi, "Gamma": Gamma, "Lambda": Lambda}
+        ranks = (
+            checks.matrix(name, block, "(rows, rank)").shape[1]
+            for name, block in adapter.items()
+            if block is not None
+        )
+        rank = next(ranks, 0)
+        checks.require_rows(K, rank, tasks * M)
+
+        def read(name: str, block: Matrix | None, rows: int, columns: int) -> Any:
+            if block is None:
+                block = np.eye(M) if name in ("T", "S") else np.zeros((rows, columns))
+            array = checks.real(name, block, shape=(rows, columns))
+            if name in ("Q", "T", "S", "Phi") and array.size:
+                require_gram(name, array)
+            return array
+
+        Q_, R_, U_ = read("Q", Q, K, K), read("R", R, K, M), read("U", U, K, M)
+        T_, S_, V_ = read("T", T, M, M), read("S", S, M, M), read("V", V, M, M)
+        Φ, Ξ = read("Phi", Phi, rank, rank), read("Xi", Xi, K, rank)
+        Γ, Λ = read("Gamma", Gamma, M, rank), read("Lambda", Lambda, M, rank)
+        blocks = [
+            [Q_, Ξ, R_, U_],
+            [Ξ.T, Φ, Λ.T, Γ.T],
+            [R_.T, Λ, T_, V_],
+            [U_.T, Γ, V_.T, S_],
+        ]
+        n = K + rank + tasks * M
+        gram: Any = (jnp if checks.is_traced(blocks) else np).block(blocks)[:n, :n]
+        require_gram("The start (Q, R, U, T, S, V and the adapter's blocks)", gram)
+        return cls._complete(gram, D, h, v, (tasks, K, M, rank))
+
+    @classmethod
+    def from_weights(
+        cls,
+        *,
+        J: Matrix,
+        teachers: Sequence[Matrix],
+        h: Matrix,
+        v: Matrix | None = None,
+        A: Matrix | None = None,
+        D: Matrix | None = None,
+    ) -> Self:
+        """A start from real weights: `J` is [K, N], each teacher [M, N], `A` [rank, N].
+
+        The other arguments are as in `from_blocks`.
+        """
+        student = checks.matrix("J", J, "(K, N)")
+        K, N = student.shape
+        B = checks.real("teachers", teachers, shape=None)
+        if B.ndim != 3 or B.shape[2] != N or B.size == 0:
+            raise ValueError(
+                f"teachers must be a list of (M, {N}) matrices, got shape {B.shape}."
+            )
+        given = {"A": (A, 0), "D": (D, 1)}
+        ranks = (
+            checks.matrix(name, block, "(rows, columns)").shape[axis]
+            for name, (block, axis) in given.items()
+            if block is not None
+        )
+        rank = next(ranks, 0)
+        checks.require_rows(K, rank, B.size // N)
+        A = checks.real("A", np.zeros((rank, N)) if A is None else A, shape=(rank, N))
+        W = jnp.concatenate([student, A, B.reshape(-1, N)])
+        return cls._complete(W @ W.T / N, D, h, v, (len(B), K, B.shape[1], rank))
+
+    @classmethod
+    def _complete(
+        cls,
+        gram: Array,
+        D: Matrix | None,
+        h: Matrix,
+        v: Matrix | None,
+        sizes: tuple[int, int, int, int],
+    ) -> Self:
+        tasks, K, M, rank = sizes
+        return cls(
+            gram=(gram + gram.T) / 2,
+            # With no columns, D is left for the experiment to choose.
+            D=jnp.zeros((K, 0)) if D is None else checks.real("D", D, shape=(K, rank)),
+            h=checks.real("h", h, shape=(tasks, K)),
+            v=checks.real(
+                "v", default_heads(tasks, M) if v is None else v, shape=(tasks, M)
+            ),
+            beta=jnp.zeros(()),
+            plastic=jnp.ones(K),
+        )
+
+    def replace(self, **changes: Any) -> Self:
+        """A copy with some of `gram`, `D`, `h`, `v`, `beta` and `plastic` changed."""
+        return dataclasses.replace(self, **changes)
+
+    def __repr__(self) -> str:
+        sizes = f"K={self.K}, M={self.M}, rank={self.rank}, tasks={self.tasks}"
+        if self.gram.ndim > 2 or checks.is_traced(self):
+            return f"OrderParameters({sizes})"
+        norms = np.diag(self.Q)
+        return (
+            f"OrderParameters({sizes}; Q_ii from {norms.min():.3g} to "
+            f"{norms.max():.3g}, largest |R| {np.abs(self.R).max():.3g})"
+        )
+
+
+def with_adapter(state: OrderParameters, D: Array) -> OrderParameters:
+    """`state`, given `D` if it has none, and zero rows of A if it has none."""
+    if state.D.size:
+        return state
+    missing = np.full(D.shape[1] - state.rank, state.K)
+    gram = jnp.insert(jnp.insert(state.gram, missing, 0, axis=0), missing, 0, axis=1)
+    return state.replace(gram=gram, D=D)
+
+
+def mix_rows(state: OrderParameters, mix: Array, first: int) -> OrderParameters:
+    """G ← PGPᵀ, where P acts as `mix` on the rows from `first` and keeps the others."""
+    last = first + len(mix)
+    P = jax.scipy.linalg.block_diag(
+        jnp.eye(first), mix, jnp.eye(len(state.gram) - last)
+    )
+    return state.replace(gram=P @ state.gram @ P.T)

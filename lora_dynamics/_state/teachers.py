@@ -1,0 +1,66 @@
+"""The teachers' overlaps and heads."""
+
+from typing import Any, Self
+
+import equinox as eqx
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from .. import _checks as checks
+from .._record import Record, real_field
+from .gram import require_gram
+
+
+class Teachers(Record):
+    """The teachers of all tasks: the `gram` matrix of their rows, and heads [task, M]."""
+
+    gram: Float[Array, "rows rows"] = eqx.field(**real_field("gram", shape=None))
+    v: Float[Array, "task M"] = eqx.field(**real_field("v", shape=None))
+
+    def __check_init__(self) -> None:
+        rows = checks.matrix("v", self.v, "(task, M)").size
+        checks.require_shape("gram", self.gram, (rows, rows))
+        require_gram("gram", self.gram)
+
+    @classmethod
+    def single(cls, M: int, *, graded: bool = False, v: Any = None) -> Self:
+        """One teacher with orthogonal rows: T_nn = n if `graded`, and otherwise 1."""
+        M = checks.integer("M", M, 1, checks.MAX_ROWS)
+        graded = checks.choice("graded", graded, (False, True))
+        norms: Any = np.diag(np.arange(1, M + 1)) if graded else np.eye(M)
+        return cls(norms, _heads(v, 1, M))
+
+    @classmethod
+    def pair(cls, M: int, similarity: Any, *, v: Any = None) -> Self:
+        """Two teachers with orthonormal rows, and V = `similarity` or that times I."""
+        M = checks.integer("M", M, 1, checks.MAX_ROWS)
+        V = overlap_matrix(similarity, M)
+        blocks = [[np.eye(M), V], [V.T, np.eye(M)]]
+        gram: Any = (jnp if checks.is_traced(V) else np).block(blocks)
+        return cls(gram, _heads(v, 2, M))
+
+
+def overlap_matrix(similarity: Any, M: int) -> Float[Array, "M M"]:
+    V = checks.real("similarity", similarity, checks.CORRELATION, shape=None)
+    if V.ndim == 0:
+        return V * np.eye(M, dtype=V.dtype)
+    if V.shape != (M, M):
+        raise ValueError(
+            f"similarity must be a number or have shape {(M, M)}, got shape {V.shape}."
+        )
+    if not checks.is_traced(V) and (largest := np.linalg.norm(V, 2)) > 1 + 1e-6:
+        raise ValueError(
+            f"similarity must have singular values of at most 1, got {largest:.6g}."
+        )
+    return V
+
+
+def default_heads(tasks: int, M: int) -> np.ndarray:
+    """+1 for task A, −1 for task B, and so on in turn."""
+    return np.outer((-1.0) ** np.arange(tasks), np.ones(M))
+
+
+def _heads(v: Any, tasks: int, M: int) -> Array:
+    heads = default_heads(tasks, M) if v is None else v
+    return checks.real("v", heads, shape=(tasks, M))

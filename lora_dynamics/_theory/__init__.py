@@ -1,0 +1,1 @@
+"""The ODEs of the order parameters, their integration and its derivatives."""

@@ -1,0 +1,106 @@
+"""Adaptive integration of one ODE, with failure as a status."""
+
+from typing import NamedTuple
+
+import diffrax
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from .._status import Status
+from . import replay
+from .replay import SOLVER, STEPS_PER_BLOCK, Field, Problem, Tape
+from .two_way import two_way
+
+# A state this many times larger than its start, or than 1, counts as diverged.
+_GROWTH_LIMIT = 1e10
+
+
+class Accuracy(eqx.Module):
+    rtol: Array
+    atol: Array
+    max_steps: int = eqx.field(static=True)
+
+
+class Outcome(NamedTuple):
+    saved: Float[Array, "time y"]
+    status: Int[Array, ""]
+    steps: Int[Array, ""]
+
+
+def integrate(
+    field: Field, problem: Problem, accuracy: Accuracy, longest_step: Array
+) -> Outcome:
+    """Solve `problem`. If that fails, the saved states are finite and meaningless."""
+
+    def run(inputs: tuple, taped: bool) -> tuple[Outcome, Tape | None]:
+        return _solve(field, *inputs, taped)
+
+    def push(inputs: tuple, tape: Tape, change: tuple) -> Outcome:
+        saved = replay.push(field, inputs[0], tape, change[0])
+        return Outcome(saved, jnp.zeros(()), jnp.zeros(()))
+
+    def pull(inputs: tuple, tape: Tape, weights: Outcome) -> tuple:
+        gradient = replay.pull(field, inputs[0], tape, weights.saved)
+        # A failed solve replays nothing, and must still pass on a NaN weight.
+        taint = 0 * jnp.sum(weights.saved)
+        gradient = jax.tree.map(lambda leaf: leaf + taint, gradient)
+        return gradient, *jax.tree.map(jnp.zeros_like, inputs[1:])
+
+    inputs = jax.tree.map(_strong, (problem, accuracy, longest_step))
+    saved, status, steps = two_way(run, push, pull)(inputs)
+    return Outcome(saved, status.astype(int), steps.astype(int))
+
+
+def _strong(leaf: Array) -> Array:
+    return jax.lax.convert_element_type(leaf, jnp.result_type(float))
+
+
+def _solve(
+    field: Field, problem: Problem, accuracy: Accuracy, longest_step: Array, taped: bool
+) -> tuple[Outcome, Tape | None]:
+    numbers = jax.tree.leaves((problem, accuracy, longest_step))
+    valid = jnp.isfinite(jnp.concatenate([leaf.ravel() for leaf in numbers])).all()
+    problem = jax.tree.map(lambda leaf: jnp.where(valid, leaf, 0), problem)
+    rtol, atol, longest_step = (
+        jax.lax.stop_gradient(jnp.where(valid, setting, 1))
+        for setting in (accuracy.rtol, accuracy.atol, longest_step)
+    )
+    limit = _GROWTH_LIMIT * jnp.maximum(1, jnp.abs(problem.y0).max())
+
+    saves = [diffrax.SubSaveAt(ts=problem.times)]
+    if taped:
+        saves += [
+            diffrax.SubSaveAt(t0=True, steps=True, fn=lambda t, y, args: None),
+            diffrax.SubSaveAt(t0=True, steps=STEPS_PER_BLOCK),
+        ]
+    solution = diffrax.diffeqsolve(
+        diffrax.ODETerm(field),  # pyright: ignore[reportArgumentType]
+        SOLVER,
+        t0=0.0,
+        t1=1.0,
+        dt0=longest_step / 8,
+        y0=problem.y0,
+        args=problem.args,
+        saveat=diffrax.SaveAt(subs=saves),
+        stepsize_controller=diffrax.PIDController(rtol, atol, dtmax=longest_step),
+        event=diffrax.Event(lambda t, y, args, **_: jnp.abs(y).max() > limit),
+        adjoint=diffrax.ForwardMode(),
+        max_steps=accuracy.max_steps,
+        throw=False,
+    )
+    assert solution.ys is not None and solution.ts is not None
+    ok = valid & (solution.result == diffrax.RESULTS.successful)
+    status = jnp.select(
+        [ok, ~valid, solution.result == diffrax.RESULTS.max_steps_reached],
+        [float(code) for code in (Status.OK, Status.INVALID, Status.TOO_MANY_STEPS)],
+        float(Status.DIVERGED),
+    )
+    saved = jnp.where(ok, solution.ys[0], problem.y0[None])
+    outcome = Outcome(saved, _strong(status), _strong(solution.stats["num_steps"]))
+    if not taped:
+        return outcome, None
+    # One step past the last is replayed too, for the last slope.
+    blocks = solution.stats["num_accepted_steps"] // STEPS_PER_BLOCK + 1
+    return outcome, Tape(solution.ts[1], solution.ys[2], _strong(jnp.where(ok, blocks, 0)))

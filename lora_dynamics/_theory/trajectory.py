@@ -1,0 +1,103 @@
+"""The order parameters through a sequence of stages."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.flatten_util import ravel_pytree
+from jaxtyping import Array, Int
+
+from .._experiment.entries import Entry
+from .._experiment.protocol import Protocol, Rule, pick
+from .._experiment.times import Clock
+from .._integrals.activation import Activation
+from .._state.order_parameters import OrderParameters, mix_rows
+from .equations import vector_field
+from .integrate import Accuracy, Outcome, integrate
+from .replay import Problem
+
+
+class Trajectory(NamedTuple):
+    saved: OrderParameters
+    """The state at each save time."""
+    ends: OrderParameters
+    """The state at the end of each stage."""
+    status: Int[Array, " stage"]
+    steps: Int[Array, " stage"]
+
+
+def follow(
+    start: OrderParameters,
+    protocol: Protocol,
+    clock: Clock,
+    g: Activation,
+    accuracy: Accuracy,
+) -> Trajectory:
+    def run_stage(carry: tuple, stage: Array) -> tuple[tuple, tuple]:
+        state, saved = carry
+        state = protocol.enter(stage, state, _apply)
+        fractions = jnp.append(clock.fractions_in(stage), 1.0)
+        states, outcome = _flow(state, pick(protocol.rules, stage), fractions, g, accuracy)
+        keep = jax.vmap(lambda now, *pair: jax.tree.map(lambda *x: jnp.where(now, *x), *pair))
+        saved = keep(clock.stage == stage, pick(states, slice(-1)), saved)
+        end = pick(states, -1)
+        return (end, saved), (end, outcome.status, outcome.steps)
+
+    blank = jax.tree.map(lambda x: jnp.zeros((len(clock.tau), *jnp.shape(x))), start)
+    stages = jnp.arange(len(protocol.kind))
+    (_, saved), per_stage = jax.lax.scan(run_stage, (start, blank), stages)
+    return Trajectory(saved, *per_stage)
+
+
+def _apply(state: OrderParameters, entry: Entry) -> OrderParameters:
+    mix, fresh, updates = entry.change(state)
+    if mix is not None:
+        state = mix_rows(state, mix, first=0)
+    if fresh is not None:
+        variances = jnp.pad(fresh**2, (0, state.v.size))
+        state = state.replace(gram=state.gram + jnp.diag(variances))
+    return state.replace(**updates)
+
+
+def _flow(
+    state: OrderParameters, rule: Rule, fractions: Array, g: Activation, accuracy: Accuracy
+) -> tuple[OrderParameters, Outcome]:
+    """The states at `fractions` of one stage.
+
+    Time is measured in fractions, so the duration is one more factor of the vector
+    field, and has the right derivative even when it is zero.
+    """
+    moving = {"gram": state.gram, "D": state.D, "h": state.h}
+    y0, unravel = ravel_pytree(moving)
+    still = state.replace(**dict.fromkeys(moving))
+
+    @jax.jit  # Traced once, however often the solver asks.
+    def field(fraction: Array, y: Array, args: tuple[OrderParameters, Rule]) -> Array:
+        still, rule = args
+        rates = vector_field(still.replace(**unravel(y)), rule, g)
+        return rule.duration * ravel_pytree(rates)[0]
+
+    longest_step = _longest_step(*jax.lax.stop_gradient((state, rule, accuracy.rtol)))
+    problem = Problem(y0, fractions, (still, rule))
+    outcome = integrate(field, problem, accuracy, longest_step)
+    return jax.vmap(lambda y: state.replace(**unravel(y)))(outcome.saved), outcome
+
+
+def _longest_step(state: OrderParameters, rule: Rule, rtol: Array) -> Array:
+    """A bound on the step, as a fraction of the stage.
+
+    Step control sees the state and not its derivatives. At a fixed point it would take
+    huge steps, which give the right value and the wrong gradient. So the step is held
+    to the time scale of the fastest motion nearby, and to a small part of the stage.
+    """
+    h, γ = rule.lesson.head @ state.h, state.gamma
+    rates = [
+        rule.eta_J * (state.plastic @ h**2),
+        rule.eta_A * γ**2 * jnp.sum((h @ state.D) ** 2),
+        rule.eta_D * γ**2 * (h @ h) * jnp.trace(state.Phi),
+        jnp.sqrt(rule.eta_A * rule.eta_D * γ**2 * (h @ h)),
+        rule.eta_h,
+        rule.weight_decay,
+    ]
+    fewest_steps = 32 * jnp.maximum(1, (1e-6 / rtol) ** 0.2)
+    return 1 / jnp.maximum(fewest_steps, jnp.stack(rates).max() * rule.duration / 3)
