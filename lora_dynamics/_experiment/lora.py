@@ -9,7 +9,7 @@ from .. import _checks as checks
 from .._checks import CORRELATION, DIMENSION, NON_NEGATIVE, SEED
 from .._integrals.named import ACTIVATIONS
 from .._record import choice_field, integer_field, real_field
-from .._state.draw import ADAPTER_INITS, Draw, initial_D, seed_key
+from .._state.draw import ADAPTER_INITS, Draw, initial_D
 from .._state.order_parameters import OrderParameters, with_adapter
 from .._state.teachers import Teachers
 from .entries import FreezeUnits, MaskAdapter
@@ -148,4 +148,4 @@ class LoRAParams(Model):
             )
         if self.D is not None and self.method == "lora":
             start = start.replace(D=np.zeros((self.K, 0)))
-        return with_adapter(start, initial_D(draw, seed_key(draw.seed)))
+        return with_adapter(start, initial_D(draw))

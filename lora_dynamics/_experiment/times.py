@@ -48,7 +48,9 @@ def checked_times(times: Any, experiment: Experiment) -> Array | None:
 
 
 def count_times(times: Array | None, experiment: Experiment) -> int:
-    return 1 + POINTS_PER_STAGE * len(experiment.stages) if times is None else len(times)
+    return (
+        1 + POINTS_PER_STAGE * len(experiment.stages) if times is None else len(times)
+    )
 
 
 def clock_of(times: Array | None, experiment: Experiment) -> Clock:

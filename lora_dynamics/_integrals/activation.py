@@ -82,6 +82,11 @@ class Activation(eqx.Module):
 _KERNELS_AT_ONCE = 2**16
 
 
+def diagonal(C: Float[Array, "n n"]) -> Float[Array, " n"]:
+    """A strided slice, which XLA fuses; `jnp.diag` is a gather, which it does not."""
+    return jax.lax.slice(C.ravel(), (0,), (C.size,), (len(C) + 1,))
+
+
 def pair_index(K: int) -> np.ndarray:
     """Where each (i, j) stands in the list of pairs i ≤ j."""
     index = np.zeros((K, K), int)

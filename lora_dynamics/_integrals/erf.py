@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from .activation import Activation
+from .activation import Activation, diagonal
 from .arcsine import arcsine
 from .erf_diffusion import erf_diffusion
 
@@ -16,20 +16,20 @@ class Erf(Activation):
         return jax.lax.erf(u / sqrt(2))
 
     def I2(self, C: Array) -> Array:
-        d = 1 + jnp.diag(C)
+        d = 1 + diagonal(C)
         return 2 / pi * jnp.arcsin(C[0, 1] / jnp.sqrt(d[0] * d[1]))
 
     def J2(self, C: Array) -> Array:
-        d = 1 + jnp.diag(C)
+        d = 1 + diagonal(C)
         return 2 / pi / jnp.sqrt(d[0] * d[1] - C[0, 1] ** 2)
 
     def I3(self, C: Array) -> Array:
-        d = 1 + jnp.diag(C)
+        d = 1 + diagonal(C)
         numerator = C[1, 2] * d[0] - C[0, 1] * C[0, 2]
         return 2 / pi * numerator / (d[0] * jnp.sqrt(d[0] * d[2] - C[0, 2] ** 2))
 
     def I4(self, C: Array) -> Array:
-        d = 1 + jnp.diag(C)
+        d = 1 + diagonal(C)
         Λ4 = d[0] * d[1] - C[0, 1] ** 2
 
         def Λ(a: int, b: int) -> Array:
@@ -46,11 +46,11 @@ class Erf(Activation):
     # The contractions in fused form. The tests hold each to the kernels above.
 
     def correlation(self, C: Array) -> Array:
-        d = 1 + jnp.diag(C)
+        d = 1 + diagonal(C)
         return 2 / pi * arcsine(C / jnp.sqrt(jnp.outer(d, d)))
 
     def drift(self, C: Array, c: Array, K: int) -> Array:
-        d = 1 + jnp.diag(C)
+        d = 1 + diagonal(C)
         w = 2 / pi * c[None] / jnp.sqrt(jnp.outer(d[:K], d) - C[:K] ** 2)
         return w - (jnp.sum(w * C[:K], axis=1) / d[:K])[:, None] * jnp.eye(K, len(c))
 

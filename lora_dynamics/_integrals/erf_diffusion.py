@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from .activation import pair_index
+from .activation import diagonal, pair_index
 from .arcsine import arcsine
 
 _LANES = 8
@@ -27,14 +27,14 @@ def erf_diffusion(
 ) -> Float[Array, "K K"]:
     def block(pairs: Array) -> Array:
         i, j = pairs
-        d = 1 + jnp.diag(C)
+        d = 1 + diagonal(C)
         C_ij = _take(C.ravel(), i * len(C) + j)[None]
         C_i, C_j = _take(C.T, i).T, _take(C.T, j).T
         d_i, d_j = _take(d, i)[None], _take(d, j)[None]
         Λ4 = d_i * d_j - C_ij**2
-        x = C_i / jnp.sqrt(d_i)
-        y = (C_j * d_i - C_i * C_ij) / jnp.sqrt(d_i * Λ4)
-        s = 1 / jnp.sqrt(d[:, None] - x * x - y * y)
+        x = C_i * _rsqrt(d_i)
+        y = (C_j * d_i - C_i * C_ij) * _rsqrt(d_i * Λ4)
+        s = _rsqrt(d[:, None] - x * x - y * y)
         squared_error = 2 / pi * _arcsine_sum(C, c, x * s, y * s, s) + noise**2
         return 2 / pi * squared_error / jnp.sqrt(Λ4[0])
 
@@ -89,7 +89,7 @@ def _arcsine_sum_jvp(
         C_a, c_a, x_a, y_a, s_a = row
         Cs_a = jnp.outer(C_a, s_a)
         ρ = Cs_a * s - x_a[None] * x - y_a[None] * y
-        slope = c_a / jnp.sqrt(1 - ρ * ρ)
+        slope = c_a * _rsqrt(1 - ρ * ρ)
         terms = (c_a * arcsine(ρ), slope * x_a[None], slope * y_a[None], slope * Cs_a)
         return tuple(map(jnp.add, sums, terms)), slope * s_a[None] * s * c[:, None]
 
@@ -97,6 +97,11 @@ def _arcsine_sum_jvp(
     (by_c, by_x, by_y, by_s), by_C = jax.lax.scan(add, zeros, primals)
     one_side = dc @ by_c + c @ (by_s * ds - by_x * dx - by_y * dy)
     return c @ by_c, dC.ravel() @ by_C.reshape(C.size, -1) + 2 * one_side
+
+
+def _rsqrt(q: Array) -> Array:
+    """1/√q, in a form that XLA does not turn into its own, slower, rsqrt."""
+    return jnp.sqrt(q) / q
 
 
 def _split(table: np.ndarray, most: int, multiple: int = 1) -> np.ndarray:
@@ -109,6 +114,8 @@ def _split(table: np.ndarray, most: int, multiple: int = 1) -> np.ndarray:
 
 def _take(array: Array, index: Array | np.ndarray) -> Array:
     """`array[index]` without the bounds handling, which stops vectorisation."""
-    return jnp.asarray(array).at[index].get(
-        mode="promise_in_bounds", wrap_negative_indices=False
+    return (
+        jnp.asarray(array)
+        .at[index]
+        .get(mode="promise_in_bounds", wrap_negative_indices=False)
     )

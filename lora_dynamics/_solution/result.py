@@ -49,7 +49,9 @@ class Result(Overlaps):
 
 
 def state_fields(state: OrderParameters) -> dict[str, Array]:
-    return {field.name: getattr(state, field.name) for field in dataclasses.fields(state)}
+    return {
+        field.name: getattr(state, field.name) for field in dataclasses.fields(state)
+    }
 
 
 def measures(
@@ -97,7 +99,8 @@ def task_name(task: int) -> str:
 def table(result: Result, rows: int = 5) -> str:
     """The errors at a few times, evenly spread."""
     columns = {"tau": result.tau} | {
-        f"error {task_name(task)}": result.error[:, task] for task in range(result.tasks)
+        f"error {task_name(task)}": result.error[:, task]
+        for task in range(result.tasks)
     }
     if result.tasks > 1:
         columns |= {"forgetting": result.forgetting, "transfer": result.transfer}

@@ -18,6 +18,7 @@ from .._status import Status
 from .._theory.equations import error
 from .._theory.integrate import Accuracy
 from .._theory.trajectory import Trajectory, follow
+from .._theory.two_way import varies
 from .failure import nan_unless
 from .result import first_failure, measures, stage_ends, state_fields
 from .solution import Solution
@@ -118,7 +119,10 @@ def solve_checked(
         protocol = protocol_of(experiment.stages, lessons(teachers, start.v))
         clock = clock_of(times, experiment)
         g = ACTIVATIONS[experiment.activation]
-        trajectory = follow(start, protocol, clock, g, accuracy)
+        # A gradient in β has no need to go back through the source stage.
+        own = jnp.stack([varies(stage) for stage in experiment.stages])
+        varied = jnp.cumsum(own) + varies((experiment.start, times))
+        trajectory = follow(start, protocol, clock, g, accuracy, varied)
         return measure(experiment, teachers, clock, trajectory)
 
 
@@ -135,7 +139,9 @@ def measure(
 
     count = len(clock.tau)
     both = errors(jax.tree.map(lambda *x: jnp.concatenate(x), saved, ends))
-    saved = jax.vmap(lambda state: mix_rows(state, teachers, state.K + state.rank))(saved)
+    saved = jax.vmap(lambda state: mix_rows(state, teachers, state.K + state.rank))(
+        saved
+    )
     values = measures(both[:count], both[count:], experiment.stages, clock)
 
     status = jnp.where(clock.valid, first_failure(status), int(Status.INVALID))

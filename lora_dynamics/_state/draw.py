@@ -5,18 +5,16 @@ from typing import Any
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from .. import _checks as checks
 from .._record import Record, choice_field, integer_field, real_field
-from .gram import gaussian_rows
+from .bartlett import gaussian_rows, normals, normals_needed
 from .order_parameters import OrderParameters
 from .teachers import Teachers
 
 ADAPTER_INITS = ("zero_D", "cyclic", "random_D")
-
-# Random streams. The rows of J and A take those from zero.
-_HEADS, _D = checks.MAX_ROWS, checks.MAX_ROWS + 1
 
 
 class Draw(Record):
@@ -90,21 +88,27 @@ def drawn_state(draw: Draw, key: PRNGKeyArray) -> OrderParameters:
 
     In this basis the draw is the same at every similarity.
     """
-    K, tasks, known = draw.K, draw.tasks, draw.tasks * draw.M
-    normals = gaussian_rows(key, K + draw.rank, known, draw.N)
-    draws_A = draw.adapter_init == "zero_D"
-    scale = jnp.concatenate([jnp.ones(K), jnp.full(draw.rank, float(draws_A))])
-    rows = draw.init_std / jnp.sqrt(draw.N) * scale[:, None] * normals
+    K, rank, tasks, known = draw.K, draw.rank, draw.tasks, draw.tasks * draw.M
+    # One pool serves all, since each call of the generator adds to the compile time.
+    cuts = np.cumsum([tasks * K, normals_needed(K + rank, known), K * rank]).tolist()
+    for_h, for_rows, for_D = jnp.split(normals(key, cuts[-1]), cuts[:-1])
+
+    scale = np.append(np.ones(K), np.full(rank, draw.adapter_init == "zero_D"))
+    rows = gaussian_rows(for_rows, K + rank, known, draw.N)
+    rows *= draw.init_std / jnp.sqrt(draw.N) * jnp.asarray(scale, float)[:, None]
     W = jnp.concatenate([rows, jnp.eye(known, rows.shape[1])])
+    valid = jnp.isfinite(draw.seed) & (len(W) < draw.N)
 
     head_std = draw.init_std if draw.head_std is None else draw.head_std
-    h = draw.h
-    if h is None:
-        h = head_std * jax.random.normal(jax.random.fold_in(key, _HEADS), (tasks, K))
-    valid = jnp.isfinite(draw.seed) & (len(W) < draw.N)
+    h = head_std * for_h.reshape(tasks, K) if draw.h is None else draw.h
+    starts_of_D = {
+        "zero_D": jnp.zeros((K, rank)),
+        "cyclic": cyclic_mask(jnp.ones(K), rank),
+        "random_D": for_D.reshape(K, rank),
+    }
     return OrderParameters(
         gram=jnp.where(valid, W @ W.T, jnp.nan),
-        D=initial_D(draw, key),
+        D=starts_of_D[draw.adapter_init] if draw.D is None else draw.D,
         h=jnp.broadcast_to(h, (tasks, K)),
         v=draw.teachers.v,
         beta=jnp.zeros(()),
@@ -112,13 +116,9 @@ def drawn_state(draw: Draw, key: PRNGKeyArray) -> OrderParameters:
     )
 
 
-def initial_D(draw: Draw, key: PRNGKeyArray) -> Float[Array, "K rank"]:
-    if draw.D is not None:
-        return draw.D
-    if draw.adapter_init == "random_D":
-        return jax.random.normal(jax.random.fold_in(key, _D), (draw.rank, draw.K)).T
-    plastic = jnp.full(draw.K, float(draw.adapter_init == "cyclic"))
-    return cyclic_mask(plastic, draw.rank)
+@jax.jit
+def initial_D(draw: Draw) -> Float[Array, "K rank"]:
+    return drawn_state(draw, seed_key(draw.seed)).D
 
 
 def cyclic_mask(plastic: Float[Array, " K"], rank: int) -> Float[Array, "K rank"]:

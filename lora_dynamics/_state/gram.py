@@ -1,9 +1,9 @@
-"""Gram matrices: checking them, factoring them and drawing them."""
+"""Gram matrices: checking them and factoring them."""
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import Array, Float
 
 from .. import _checks as checks
 
@@ -45,43 +45,3 @@ def lower_factor(gram: Float[Array, "n n"]) -> Float[Array, "n n"]:
     rest, columns = jax.lax.scan(eliminate, jnp.asarray(gram), jnp.arange(len(gram)))
     tolerance = _ROUNDING * len(gram) ** 2 * jnp.maximum(1, jnp.abs(gram).max())
     return jnp.where(jnp.abs(rest).max() <= tolerance, columns.T, jnp.nan)
-
-
-_TRIES = 7
-
-
-def gaussian_rows(
-    key: PRNGKeyArray, count: int, known: int, N: Array
-) -> Float[Array, "count known+count"]:
-    """`count` standard normal vectors of dimension N, at a cost free of N.
-
-    The coordinates are in a basis of `known` given directions, and then the one new
-    direction that each vector opens (Bartlett's decomposition). A row does not depend
-    on how many follow it.
-    """
-    width = known + count
-    keys = jax.vmap(jax.random.fold_in, (None, 0))(key, jnp.arange(count))
-    normals = jax.vmap(lambda key: jax.random.normal(key, (3 * _TRIES + width,)))(keys)
-    spare, coordinates = jnp.split(normals, [3 * _TRIES], axis=1)
-    opened = known + np.arange(count, dtype=normals.dtype)
-    lengths = jnp.sqrt(chi_squared(spare.T.reshape(3, _TRIES, count), N - opened))
-    return jnp.tril(coordinates, known - 1) + lengths[:, None] * jnp.eye(
-        count, width, known
-    )
-
-
-def chi_squared(normals: Float[Array, "3 tries n"], dof: Array) -> Float[Array, " n"]:
-    """χ² variates with `dof` ≥ 2, by the method of Marsaglia and Tsang (2000).
-
-    `jax.random.chisquare` loops until it accepts, which is slow to compile and to run.
-    Here the tries are made at once; all seven fail with probability below 1e-9.
-    """
-    x, first, second = normals
-    log_uniform = -(first**2 + second**2) / 2
-    d = dof[None] / 2 - 1 / 3
-    v = (1 + x / jnp.sqrt(9 * d)) ** 3
-    accepted = log_uniform < x**2 / 2 + d * (1 - v + jnp.log(jnp.maximum(v, 1e-30)))
-    chosen = jnp.ones_like(dof)
-    for candidate, accept in zip(v, accepted, strict=True):
-        chosen = jnp.where(accept, candidate, chosen)
-    return 2 * d[0] * chosen

@@ -19,9 +19,7 @@ from .._integrals.activation import Activation
 from .._state.order_parameters import OrderParameters
 
 
-def vector_field(
-    state: OrderParameters, rule: Rule, g: Activation
-) -> dict[str, Array]:
+def vector_field(state: OrderParameters, rule: Rule, g: Activation) -> dict[str, Array]:
     """The rates of change of the parts of `state` that move."""
     G, D, γ, K, rank = state.gram, state.D, state.gamma, state.K, state.rank
     EG, C, c = _fields(state, rule.lesson)

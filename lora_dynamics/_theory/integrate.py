@@ -30,12 +30,19 @@ class Outcome(NamedTuple):
 
 
 def integrate(
-    field: Field, problem: Problem, accuracy: Accuracy, longest_step: Array
+    field: Field,
+    problem: Problem,
+    accuracy: Accuracy,
+    longest_step: Array,
+    varied: Array,
 ) -> Outcome:
-    """Solve `problem`. If that fails, the saved states are finite and meaningless."""
+    """Solve `problem`. If that fails, the saved states are finite and meaningless.
+
+    Where `varied` is 0, no derivative depends on this solve, and none is computed.
+    """
 
     def run(inputs: tuple, taped: bool) -> tuple[Outcome, Tape | None]:
-        return _solve(field, *inputs, taped)
+        return _solve(field, *inputs, taped=taped)
 
     def push(inputs: tuple, tape: Tape, change: tuple) -> Outcome:
         saved = replay.push(field, inputs[0], tape, change[0])
@@ -48,7 +55,7 @@ def integrate(
         gradient = jax.tree.map(lambda leaf: leaf + taint, gradient)
         return gradient, *jax.tree.map(jnp.zeros_like, inputs[1:])
 
-    inputs = jax.tree.map(_strong, (problem, accuracy, longest_step))
+    inputs = jax.tree.map(_strong, (problem, accuracy, longest_step, varied))
     saved, status, steps = two_way(run, push, pull)(inputs)
     return Outcome(saved, status.astype(int), steps.astype(int))
 
@@ -58,16 +65,18 @@ def _strong(leaf: Array) -> Array:
 
 
 def _solve(
-    field: Field, problem: Problem, accuracy: Accuracy, longest_step: Array, taped: bool
+    field: Field,
+    problem: Problem,
+    accuracy: Accuracy,
+    longest_step: Array,
+    varied: Array,
+    taped: bool,
 ) -> tuple[Outcome, Tape | None]:
-    numbers = jax.tree.leaves((problem, accuracy, longest_step))
-    valid = jnp.isfinite(jnp.concatenate([leaf.ravel() for leaf in numbers])).all()
-    problem = jax.tree.map(lambda leaf: jnp.where(valid, leaf, 0), problem)
-    rtol, atol, longest_step = (
-        jax.lax.stop_gradient(jnp.where(valid, setting, 1))
-        for setting in (accuracy.rtol, accuracy.atol, longest_step)
-    )
-    limit = _GROWTH_LIMIT * jnp.maximum(1, jnp.abs(problem.y0).max())
+    settings = jnp.stack([accuracy.rtol, accuracy.atol, longest_step])
+    valid = jnp.isfinite(jnp.concatenate([*problem, settings])).all()
+    problem = Problem(*(jnp.where(valid, part, 0) for part in problem))
+    rtol, atol, longest_step = jax.lax.stop_gradient(jnp.where(valid, settings, 1))
+    limit = _GROWTH_LIMIT**2 * (1 + problem.y0 @ problem.y0)
 
     saves = [diffrax.SubSaveAt(ts=problem.times)]
     if taped:
@@ -84,8 +93,15 @@ def _solve(
         y0=problem.y0,
         args=problem.args,
         saveat=diffrax.SaveAt(subs=saves),
-        stepsize_controller=diffrax.PIDController(rtol, atol, dtmax=longest_step),
-        event=diffrax.Event(lambda t, y, args, **_: jnp.abs(y).max() > limit),
+        stepsize_controller=diffrax.PIDController(
+            rtol,
+            atol,
+            pcoeff=0.2,
+            icoeff=0.5,
+            dtmax=longest_step,
+            norm=lambda e: jnp.sqrt(e @ e / e.size),
+        ),
+        event=diffrax.Event(lambda t, y, args, **_: y @ y > limit),
         adjoint=diffrax.ForwardMode(),
         max_steps=accuracy.max_steps,
         throw=False,
@@ -103,4 +119,5 @@ def _solve(
         return outcome, None
     # One step past the last is replayed too, for the last slope.
     blocks = solution.stats["num_accepted_steps"] // STEPS_PER_BLOCK + 1
-    return outcome, Tape(solution.ts[1], solution.ys[2], _strong(jnp.where(ok, blocks, 0)))
+    blocks = _strong(jnp.where(ok & (varied > 0), blocks, 0))
+    return outcome, Tape(solution.ts[1], solution.ys[2], blocks)

@@ -65,7 +65,9 @@ def _transpose(
     x_shapes = [getattr(arg, "aval", arg).shape for arg in args[split:]]
     cotangents = list(map(ad.instantiate_zeros, cotangents))
     results = _bind(maps[::-1], args[:split], cotangents, x_shapes)
-    kept = [result if want else None for result, want in zip(results, wanted, strict=True)]
+    kept = [
+        result if want else None for result, want in zip(results, wanted, strict=True)
+    ]
     return [None] * split + kept
 
 

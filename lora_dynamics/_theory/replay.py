@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-Field = Callable[[Array, Array, Any], Array]
+Field = Callable[[Array, Array, Array], Array]
 
 SOLVER = diffrax.Tsit5()
 STEPS_PER_BLOCK = 8
@@ -25,7 +25,7 @@ class Problem(NamedTuple):
 
     y0: Float[Array, " y"]
     times: Float[Array, " time"]
-    args: Any
+    args: Float[Array, " args"]
 
 
 class Tape(NamedTuple):
@@ -69,7 +69,9 @@ def _block(
     The function gives the block's last state and its share of the saved states.
     """
     edges = jnp.minimum(jnp.pad(tape.times, (1, STEPS_PER_BLOCK), "edge"), 1)
-    edges = jax.lax.dynamic_slice(edges, (index * STEPS_PER_BLOCK,), (STEPS_PER_BLOCK + 2,))
+    edges = jax.lax.dynamic_slice(
+        edges, (index * STEPS_PER_BLOCK,), (STEPS_PER_BLOCK + 2,)
+    )
 
     def block(problem: Problem) -> tuple[Array, Array]:
         def step(y: Array, ends: tuple[Array, Array]) -> tuple[Array, Array]:
@@ -86,14 +88,16 @@ def _block(
 # The seventh slope of a step is the first of the next, so a step here has six.
 _TABLEAU = SOLVER.tableau
 _NODES = np.append(0, _TABLEAU.c[:-1])
-*_STAGES, _SOLUTION = (np.pad(row, (0, 6 - len(row))) for row in (np.zeros(0), *_TABLEAU.a_lower))
+*_STAGES, _SOLUTION = (
+    np.pad(row, (0, 6 - len(row))) for row in (np.zeros(0), *_TABLEAU.a_lower)
+)
 
 
 def _combination(coefficients: Any, size: Array) -> Array:
     return jnp.append(1.0, size * jnp.asarray(coefficients, size.dtype))
 
 
-def _step_terms(field: Field, y: Array, t0: Array, t1: Array, args: Any) -> Array:
+def _step_terms(field: Field, y: Array, t0: Array, t1: Array, args: Array) -> Array:
     """The state and the six slopes of one step, stacked."""
     # Storing the field's intermediate values is slower than computing them again.
     recomputed = jax.checkpoint(field, prevent_cse=False)  # pyright: ignore[reportPrivateImportUsage]

@@ -1,11 +1,11 @@
 """The order parameters through a sequence of stages."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
-from jaxtyping import Array, Int
+from jaxtyping import Array, Float, Int
 
 from .._experiment.entries import Entry
 from .._experiment.protocol import Protocol, Rule, pick
@@ -32,21 +32,32 @@ def follow(
     clock: Clock,
     g: Activation,
     accuracy: Accuracy,
+    varied: Float[Array, " stage"],
 ) -> Trajectory:
-    def run_stage(carry: tuple, stage: Array) -> tuple[tuple, tuple]:
-        state, saved = carry
-        state = protocol.enter(stage, state, _apply)
-        fractions = jnp.append(clock.fractions_in(stage), 1.0)
-        states, outcome = _flow(state, pick(protocol.rules, stage), fractions, g, accuracy)
-        keep = jax.vmap(lambda now, *pair: jax.tree.map(lambda *x: jnp.where(now, *x), *pair))
-        saved = keep(clock.stage == stage, pick(states, slice(-1)), saved)
-        end = pick(states, -1)
-        return (end, saved), (end, outcome.status, outcome.steps)
+    """Run the stages. Those where `varied` is 0 are left out of all derivatives."""
+    # Flat arrays throughout: each separate one would be another kernel to compile.
+    flat_start, unravel = ravel_pytree(start)
+    _, unravel_rule = ravel_pytree(pick(protocol.rules, 0))
 
-    blank = jax.tree.map(lambda x: jnp.zeros((len(clock.tau), *jnp.shape(x))), start)
-    stages = jnp.arange(len(protocol.kind))
-    (_, saved), per_stage = jax.lax.scan(run_stage, (start, blank), stages)
-    return Trajectory(saved, *per_stage)
+    def run_stage(carry: tuple, inputs: tuple) -> tuple[tuple, tuple]:
+        (flat_state, saved), (stage, flat_rule, varied) = carry, inputs
+        state = protocol.enter(stage, unravel(flat_state), _apply)
+        fractions = jnp.append(clock.fractions_in(stage), 1.0)
+        rule = unravel_rule(flat_rule)
+        states, outcome = _flow(state, rule, fractions, g, accuracy, varied)
+        flat = _flatten_each(states)
+        saved = jnp.where((clock.stage == stage)[:, None], flat[:-1], saved)
+        return (flat[-1], saved), (flat[-1], outcome.status, outcome.steps)
+
+    blank = jnp.zeros((len(clock.tau), len(flat_start)))
+    stages = jnp.arange(len(protocol.kind)), _flatten_each(protocol.rules), varied
+    (_, saved), (ends, *rest) = jax.lax.scan(run_stage, (flat_start, blank), stages)
+    return Trajectory(jax.vmap(unravel)(saved), jax.vmap(unravel)(ends), *rest)
+
+
+@jax.vmap
+def _flatten_each(tree: Any) -> Array:
+    return ravel_pytree(tree)[0]
 
 
 def _apply(state: OrderParameters, entry: Entry) -> OrderParameters:
@@ -60,7 +71,12 @@ def _apply(state: OrderParameters, entry: Entry) -> OrderParameters:
 
 
 def _flow(
-    state: OrderParameters, rule: Rule, fractions: Array, g: Activation, accuracy: Accuracy
+    state: OrderParameters,
+    rule: Rule,
+    fractions: Array,
+    g: Activation,
+    accuracy: Accuracy,
+    varied: Array,
 ) -> tuple[OrderParameters, Outcome]:
     """The states at `fractions` of one stage.
 
@@ -69,17 +85,17 @@ def _flow(
     """
     moving = {"gram": state.gram, "D": state.D, "h": state.h}
     y0, unravel = ravel_pytree(moving)
-    still = state.replace(**dict.fromkeys(moving))
+    args, unravel_args = ravel_pytree((state.replace(**dict.fromkeys(moving)), rule))
 
     @jax.jit  # Traced once, however often the solver asks.
-    def field(fraction: Array, y: Array, args: tuple[OrderParameters, Rule]) -> Array:
-        still, rule = args
+    def field(fraction: Array, y: Array, args: Array) -> Array:
+        still, rule = unravel_args(args)
         rates = vector_field(still.replace(**unravel(y)), rule, g)
         return rule.duration * ravel_pytree(rates)[0]
 
     longest_step = _longest_step(*jax.lax.stop_gradient((state, rule, accuracy.rtol)))
-    problem = Problem(y0, fractions, (still, rule))
-    outcome = integrate(field, problem, accuracy, longest_step)
+    problem = Problem(y0, fractions, args)
+    outcome = integrate(field, problem, accuracy, longest_step, varied)
     return jax.vmap(lambda y: state.replace(**unravel(y)))(outcome.saved), outcome
 
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jaxtyping import Array
 
 from .linear_map import linear_map
 
@@ -80,6 +81,17 @@ def two_way(
         (fixed, w), ((dx, _), dw) = primals, tangents
         hessian = variation(pull)
         curvature = linear_map(hessian, hessian, (fixed[0], w), dx, dx)
-        return pulled(fixed, w), add(curvature, linear_map(pulled, pushed, fixed, dw, dx))
+        return pulled(fixed, w), add(
+            curvature, linear_map(pulled, pushed, fixed, dw, dx)
+        )
 
     return function
+
+
+@jax.custom_jvp
+def varies(tree: Any) -> Array:
+    """1 if a derivative is being taken with respect to any of `tree`, and otherwise 0."""
+    return jnp.zeros(())
+
+
+varies.defjvp(lambda primals, tangents: (jnp.ones(()), jnp.zeros(())))

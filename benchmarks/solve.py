@@ -1,0 +1,81 @@
+"""One solve and its gradients against the Euler baseline, and the growth with K."""
+
+import statistics
+from functools import partial
+
+import jax
+import numpy as np
+from baseline import euler
+from measure import in_fresh_process, machine, report, seconds
+
+import lora_dynamics as ld
+
+
+def forgetting(params: ld.LoRAParams) -> jax.Array:
+    return ld.solve_lora(params).forgetting[-1]
+
+
+def against_baseline() -> None:
+    params = ld.LoRAParams()
+    solve = partial(ld.solve_lora, params)
+    in_beta = partial(
+        jax.jit(jax.grad(lambda b: forgetting(params.replace(beta=b)))), 1.0
+    )
+    in_all = partial(jax.jit(jax.grad(forgetting)), params)
+    first_solve, first_gradient, _ = map(seconds, (solve, in_beta, in_all))
+
+    solution = solve()
+    # In rounds, so that a slow spell of the machine falls on all alike.
+    rounds = [
+        (
+            euler(params, solution).seconds,
+            seconds(solve, 15),
+            seconds(in_beta, 5),
+            seconds(in_all, 3),
+        )
+        for _ in range(5)
+    ]
+    baseline, warm, beta, everything = map(statistics.median, zip(*rounds, strict=True))
+    other = params.replace(
+        beta=2, similarity=0.3, eta_J=0.5, seed=1, source_duration=150
+    )
+    new_values = seconds(partial(ld.solve_lora, other))
+
+    truth = ld.solve_lora(params, rtol=1e-12, atol=1e-18).error
+    print(f"{'':<28}{'ms':>9}{'error in ε':>14}")
+    for name, time, error in [
+        ("Euler baseline", baseline, euler(params, solution).error),
+        ("warm solve", warm, solution.error),
+    ]:
+        print(f"{name:<28}{1e3 * time:>9.0f}{np.abs(error / truth - 1).max():>14.1e}")
+    report("baseline / warm solve", baseline / warm, low=15)
+    report("gradient in β / solve", beta / warm, high=5)
+    report("gradient in every parameter / solve", everything / warm, high=5)
+    report("first solve / baseline", first_solve / baseline, high=6)
+    report("first gradient / baseline", first_gradient / baseline)
+    report("solve with new values / warm solve", new_values / warm)
+
+
+def one_size(K: int, duration: float) -> tuple[float, int]:
+    params = ld.LoRAParams(K=K, source_duration=duration, target_duration=duration)
+    steps = int(ld.solve_lora(params).steps)
+    return seconds(partial(ld.solve_lora, params), 9 if K <= 10 else 1), steps
+
+
+def growth() -> None:
+    print(
+        f"\n{'K':>4}{'τ':>10}{'s':>9}{'steps':>7}{'ns/step/K²(K+M)²':>18}{'peak GiB':>10}"
+    )
+    for K, duration in [(2, 200), (10, 200), (40, 200), (100, 10)]:
+        (time, steps), peak = in_fresh_process(one_size, K, duration)
+        scaled = 1e9 * time / steps / (K * (K + 2)) ** 2
+        print(
+            f"{K:>4}{f'2 × {duration}':>10}{time:>9.3f}{steps:>7}{scaled:>18.1f}{peak:>10.2f}"
+        )
+
+
+if __name__ == "__main__":
+    print(machine())
+    # A child starts with its parent's peak memory, so this goes before any compiling.
+    growth()
+    against_baseline()
