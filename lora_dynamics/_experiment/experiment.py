@@ -39,7 +39,8 @@ class Experiment(Model):
     Attributes:
         start: A `Draw`, or given `OrderParameters`.
         stages: A list of `Stage`.
-        activation: `"erf"` or `"linear"`, for the student and the teachers alike.
+        activation: `"erf"` or `"linear"`, for the student and the teachers alike;
+            `simulate` also takes `"relu"`.
     """
 
     start: Draw | OrderParameters
@@ -58,6 +59,12 @@ class Experiment(Model):
             )
         for index, stage in enumerate(self.stages):
             checks.integer(f"stages[{index}].task", stage.task, 0, start.tasks - 1)
+            for name in ("eta_A", "eta_D") if start.rank == 0 else ():
+                if not checks.is_traced(rate := getattr(stage, name)) and rate > 0:
+                    raise ValueError(
+                        f"stages[{index}].{name} is {rate}, but the start has no "
+                        "adapter: give it a rank, or the adapter's blocks."
+                    )
             for entry in stage.on_entry:
                 entry.check(start.K, start.rank, start.tasks)
 

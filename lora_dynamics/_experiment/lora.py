@@ -31,7 +31,7 @@ class LoRAParams(Model):
             (`"full"`), A under a mask (`"sdgm"`, `"inverse_sdgm"`), or the rows of J
             that SDGM leaves plastic (`"masked"`).
         adapter_init: LoRA's start: `"zero_D"`, `"cyclic"` or `"random_D"`.
-        activation: `"erf"` or `"linear"`.
+        activation: `"erf"` or `"linear"`; `simulate` also takes `"relu"`.
         similarity: The teachers' overlap V: a number that multiplies I, or [M, M].
         beta: The adapter's strength; the student's rows are J + (β/√rank) DA.
         eta_J, eta_h, eta_A, eta_D: The learning rates. Zero stops learning.

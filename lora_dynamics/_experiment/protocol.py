@@ -62,7 +62,8 @@ class Protocol(NamedTuple):
 
 def lessons(teachers: Float[Array, "rows basis"], v: Float[Array, "task M"]) -> Lesson:
     """The lessons of all tasks, stacked."""
-    return Lesson(jnp.eye(len(v)), teachers.reshape(*v.shape, -1), jnp.asarray(v))
+    rows = teachers.reshape(*v.shape, teachers.shape[1])
+    return Lesson(jnp.eye(len(v)), rows, jnp.asarray(v))
 
 
 def protocol_of(stages: Sequence[Stage], every_lesson: Lesson) -> Protocol:

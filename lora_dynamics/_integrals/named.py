@@ -3,5 +3,6 @@
 from .activation import Activation
 from .erf import Erf
 from .linear import Linear
+from .relu import ReLU
 
-ACTIVATIONS: dict[str, Activation] = {"erf": Erf(), "linear": Linear()}
+ACTIVATIONS: dict[str, Activation] = {"erf": Erf(), "linear": Linear(), "relu": ReLU()}

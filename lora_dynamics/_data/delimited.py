@@ -1,0 +1,122 @@
+"""Tables of numbers as text, the way people and spreadsheets save them."""
+
+import csv
+import io
+import re
+
+import numpy as np
+
+_DELIMITERS = "\t;|,"
+_GROUPED = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")
+_MISSING = frozenset({"", "na", "n/a", "#n/a", "null", "none", "?", "-"})
+
+Row = tuple[int, list[str]]
+"""A line's number, and its cells."""
+
+
+def read_delimited(content: bytes, name: str | None) -> np.ndarray:
+    """The rows of numbers below any titles and header, or the column called `name`."""
+    try:
+        text = content.decode("utf-8-sig")
+    except UnicodeDecodeError:
+        raise ValueError(
+            "it is not IDX, npz or UTF-8 text. Save it as UTF-8."
+        ) from None
+    rows = _rows(text.replace("\N{MINUS SIGN}", "-"))
+    first = next((i for i, (_, cells) in enumerate(rows) if _is_data(cells)), None)
+    if first is None:
+        raise ValueError("it holds no rows of numbers.")
+    header = [cell.strip() for cell in rows[first - 1][1]] if first else []
+    rows = rows[first:]
+
+    # Spreadsheets pad every row with empty cells, out to the widest one.
+    width = _filled(rows[0][1])
+    for line, cells in rows:
+        if len(cells) < width or _filled(cells) > max(width, len(rows[0][1])):
+            raise ValueError(
+                f"it is ragged or truncated: line {line} has {_filled(cells)} values, "
+                f"and line {rows[0][0]} has {width}."
+            )
+    width = max(_filled(cells) for _, cells in rows)
+    if name is not None and header.count(name) != 1:
+        raise ValueError(f"name must be one of the columns {header}; got {name!r}.")
+    columns = slice(width)
+    if name is not None:
+        columns = slice(header.index(name), header.index(name) + 1)
+    table = _table(rows, columns)
+    return table if name is None else table[:, 0]
+
+
+def _rows(text: str) -> list[Row]:
+    """The lines that hold anything but a comment."""
+    lines = [
+        "" if line.lstrip().startswith("#") and not line.startswith("#N/A") else line
+        for line in io.StringIO(text, newline=None)
+    ]
+    # The end of the file has no titles, whose punctuation could mislead.
+    numeric = (line for line in reversed(lines) if re.search(r"\d", line))
+    last = re.sub(r'"[^"]*"', "x", next(numeric, "")).strip(" \n")
+    delimiter = next(
+        (each for each in _DELIMITERS if each in last), " " if " " in last else ","
+    )
+    reader = csv.reader(
+        (line.strip(" \n") for line in lines),
+        delimiter=delimiter,
+        skipinitialspace=True,
+    )
+    try:
+        return [(reader.line_num, cells) for cells in reader if _filled(cells)]
+    except csv.Error as cause:
+        raise ValueError(f"line {reader.line_num} is not valid CSV: {cause}.") from None
+
+
+def _filled(cells: list[str]) -> int:
+    """How many cells there are, up to the last that holds something."""
+    return next((i for i in range(len(cells), 0, -1) if cells[i - 1].strip()), 0)
+
+
+def _is_data(cells: list[str]) -> bool:
+    """One number is enough, so that a first row with a fault is not taken for a header."""
+    return any(_number(cell) is not None for cell in cells)
+
+
+def _number(cell: str) -> float | None:
+    try:
+        return float(cell.replace(",", "."))
+    except ValueError:
+        return None
+
+
+def _table(rows: list[Row], columns: slice) -> np.ndarray:
+    try:
+        table = np.array([cells[columns] for _, cells in rows], float)
+        if np.isfinite(table).all() and table.size:
+            return table
+    except ValueError:
+        pass
+    return _table_cell_by_cell(rows, columns)
+
+
+def _table_cell_by_cell(rows: list[Row], columns: slice) -> np.ndarray:
+    """The slow way, which reads decimal commas and finds the cell that is at fault."""
+    every = [cell.strip() for _, cells in rows for cell in cells[columns]]
+    decimal_comma = not any("." in cell for cell in every) and any(
+        "," in cell and not _GROUPED.fullmatch(cell) for cell in every
+    )
+
+    def read(line: int, cells: list[str], column: int) -> float:
+        cell = cells[column].strip() if column < len(cells) else ""
+        place, value = f"line {line}, column {column + 1}", _number(cell)
+        if cell.lower() in _MISSING:
+            raise ValueError(f"{place} has no value. Fill it in or remove the row.")
+        if value is None or not np.isfinite(value):
+            raise ValueError(f"{place} holds {cell!r}, which is not a finite number.")
+        if "," in cell and not decimal_comma:
+            raise ValueError(
+                f"{place} holds {cell!r}, whose comma could mark decimals or thousands. "
+                "Save the file with decimal points and no grouping."
+            )
+        return value
+
+    wanted = range(columns.start or 0, columns.stop)
+    return np.array([[read(*row, column) for column in wanted] for row in rows])

@@ -1,0 +1,1 @@
+"""Online SGD, batched over runs. It uses none of the averages of the theory."""

@@ -1,0 +1,22 @@
+"""SGD on real weights, in all N dimensions."""
+
+from typing import ClassVar
+
+import equinox as eqx
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from .engine import Engine
+from .randomness import Key, normals
+
+
+class Dense(Engine):
+    width: int = eqx.field(static=True)
+    block: ClassVar[int] = 16
+
+    def place(self, factor: Array, teachers: int, key: Key) -> Array:
+        frame, _ = jnp.linalg.qr(normals(key, self.width, len(factor)))
+        return jnp.sqrt(self.N) * factor @ frame.T
+
+    def gaussians(self, key: Key, count: int, W: Array) -> Array:
+        return normals(key, count, self.width)

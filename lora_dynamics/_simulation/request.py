@@ -1,0 +1,89 @@
+"""Choosing the engine, and refusing what it cannot do."""
+
+from typing import Any
+
+import jax.numpy as jnp
+
+from .. import _checks as checks
+from .._experiment.experiment import Experiment
+from .._state.draw import Draw
+from .dataset import checked_datasets
+from .dense import Dense
+from .driver import MAX_STEPS
+from .engine import Engine
+from .reduced import Reduced
+
+ENGINES = ("reduced", "dense")
+
+
+def checked_engines(
+    experiment: Experiment, name: str | None, N: Any, data: Any
+) -> list[Engine]:
+    """The engine of each task."""
+    if name is not None:
+        checks.choice("engine", name, ENGINES)
+    if data is None:
+        engines = [_gaussian(experiment, name, N)] * experiment.start.tasks
+    else:
+        engines = _on_data(experiment, name, N, data)
+    for index, stage in enumerate(experiment.stages):
+        if (steps := float(stage.duration) * float(engines[0].N)) > MAX_STEPS:
+            raise ValueError(
+                f"duration × N must be at most {MAX_STEPS:.3g} steps, got {steps:.3g} "
+                f"in stage {index}."
+            )
+    return engines
+
+
+def _gaussian(experiment: Experiment, name: str | None, N: Any) -> Engine:
+    if N is None:
+        raise ValueError(
+            "N must be given: order parameters do not say in which dimension to simulate."
+        )
+    N = checks.real("N", N, checks.DIMENSION)
+    if (rows := _rows(experiment)) >= N:
+        raise ValueError(
+            f"N must exceed the {rows} rows of the student, the adapter and the "
+            f"teachers, got {N:g}."
+        )
+    return Dense(jnp.asarray(N), int(N)) if name == "dense" else Reduced(jnp.asarray(N))
+
+
+def _on_data(
+    experiment: Experiment, name: str | None, N: Any, data: Any
+) -> list[Engine]:
+    if name == "reduced":
+        raise ValueError(
+            "engine must be 'dense' to train on data, got 'reduced', which is for "
+            "Gaussian inputs."
+        )
+    if not isinstance(experiment.start, Draw):
+        raise ValueError(
+            "start must be drawn to train on data, got given order parameters, which "
+            "do not say how the weights lie among the data's features."
+        )
+    datasets = checked_datasets(data, experiment.start.tasks)
+    if N is not None and checks.real("N", N) != datasets[0].width:
+        raise ValueError(
+            f"N must be the {datasets[0].width} columns of the data, or left out; got {N}."
+        )
+    return [*datasets]
+
+
+def require_room(experiment: Experiment, engine: Engine, runs: int, times: int) -> None:
+    start, rows = experiment.start, _rows(experiment)
+    dense = isinstance(engine, Dense)
+    width = engine.width if dense else rows + 2 * engine.block
+    state = rows**2 + start.K * (start.rank + start.tasks + 1)
+    working = (6 * rows + 2 * engine.block) * width
+    saved = 4 * (times + len(experiment.stages)) * state
+    checks.require_memory(
+        runs * (working + saved),
+        f"Simulating runs={runs} with K={start.K} and N={float(engine.N):g} at {times} times",
+        "Pass fewer runs or times" + (", or use engine='reduced'." if dense else "."),
+    )
+
+
+def _rows(experiment: Experiment) -> int:
+    start = experiment.start
+    return start.K + start.rank + start.tasks * start.M
