@@ -70,7 +70,8 @@ def growth() -> None:
         (time, steps), peak = in_fresh_process(one_size, K, duration)
         scaled = 1e9 * time / steps / (K * (K + 2)) ** 2
         print(
-            f"{K:>4}{f'2 × {duration}':>10}{time:>9.3f}{steps:>7}{scaled:>18.1f}{peak:>10.2f}"
+            f"{K:>4}{f'2 × {duration}':>10}{time:>9.3f}{steps:>7}"
+            f"{scaled:>18.1f}{peak:>10.2f}"
         )
 
 

@@ -1,10 +1,18 @@
-import jax
-import matplotlib
-from hypothesis import settings
+import os
+from pathlib import Path
 
-import lora_dynamics  # noqa: F401  (switches float64 on)
+# Compiling is most of the tests' time, so they and their subprocesses share a cache.
+# JAX caches nothing that holds a callback, as equinox's default error mode does.
+CACHE = Path(__file__).parent.parent / ".cache"
+os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(CACHE / "jax"))
+os.environ.setdefault("EQX_ON_ERROR", "nan")
+os.environ["MPLBACKEND"] = "Agg"
+
+import jax  # noqa: E402
+from hypothesis import settings  # noqa: E402
+
+import lora_dynamics  # noqa: E402, F401  (switches float64 on)
 
 jax.config.update("jax_numpy_rank_promotion", "raise")
-matplotlib.use("Agg")
 settings.register_profile("quick", max_examples=20, deadline=None, derandomize=True)
 settings.load_profile("quick")

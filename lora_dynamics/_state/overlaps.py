@@ -48,7 +48,8 @@ class Overlaps(eqx.Module):
         scaled = self.gamma[..., None, None] * self.D
         padding = [(0, 0)] * (scaled.ndim - 1) + [(self.K, self.tasks * self.M)]
         padded = jnp.pad(scaled, padding)
-        return padded + jnp.broadcast_to(jnp.eye(*padded.shape[-2:]), padded.shape)
+        identity = jnp.eye(self.K, padded.shape[-1])
+        return padded + jnp.broadcast_to(identity, padded.shape)
 
     @property
     def Q(self) -> Float[Array, "*batch K K"]:

@@ -106,7 +106,8 @@ def _solve(
         max_steps=accuracy.max_steps,
         throw=False,
     )
-    assert solution.ys is not None and solution.ts is not None
+    assert solution.ys is not None
+    assert solution.ts is not None
     ok = valid & (solution.result == diffrax.RESULTS.successful)
     status = jnp.select(
         [ok, ~valid, solution.result == diffrax.RESULTS.max_steps_reached],

@@ -59,7 +59,7 @@ def two_way(
 
     @jax.custom_jvp
     def pushed(fixed: Any, u: Any) -> Any:
-        return push(*fixed, u)
+        return push(fixed[0], fixed[1], u)
 
     @pushed.defjvp
     def _(primals: Any, tangents: Any) -> Any:
@@ -74,7 +74,7 @@ def two_way(
 
     @jax.custom_jvp
     def pulled(fixed: Any, w: Any) -> Any:
-        return pull(*fixed, w)
+        return pull(fixed[0], fixed[1], w)
 
     @pulled.defjvp
     def _(primals: Any, tangents: Any) -> Any:

@@ -1,0 +1,162 @@
+"""Derivatives against finite differences. The tests share a few compiled functions."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.flatten_util import ravel_pytree
+
+import lora_dynamics as ld
+from lora_dynamics._theory.integrate import Accuracy, integrate
+from lora_dynamics._theory.replay import Problem
+
+PARAMS = ld.LoRAParams(
+    K=3,
+    rank=2,
+    source_duration=12,
+    target_duration=9,
+    init_std=0.3,
+    noise=0.2,
+    weight_decay=0.01,
+    v=[[1, 0.8], [-1, -1.2]],
+    D=[[0.3, -0.5], [0.8, 0.1], [-0.2, 0.6]],
+)
+TIGHT = {"rtol": 1e-11, "atol": 1e-14}
+
+
+def summary(solution):
+    return solution.log_forgetting[-1] + solution.transfer[137] + solution.error.mean()
+
+
+def loss(params, tolerances):
+    return summary(ld.solve_lora(params, **tolerances))
+
+
+gradient = jax.jit(jax.grad(loss))
+
+
+def slope(function, step=1e-5):
+    """The derivative at 0, from one side, so that it serves at the edge of a domain."""
+    return float(4 * function(step) - 3 * function(0.0) - function(2 * step)) / (2 * step)
+
+
+def finite_difference(params, name, direction=1.0):
+    def shifted(step):
+        return loss(
+            params.replace(**{name: getattr(params, name) + step * direction}), TIGHT
+        )
+
+    return slope(shifted)
+
+
+REALS = [
+    "similarity",
+    "beta",
+    "eta_J",
+    "eta_h",
+    "eta_A",
+    "eta_D",
+    "noise",
+    "weight_decay",
+    "init_std",
+    "v",
+    "D",
+]
+REALS += ["source_duration", "target_duration"]
+
+
+@pytest.mark.parametrize("name", REALS)
+def test_gradient_in_each_real_parameter(name):
+    found = getattr(gradient(PARAMS, {"rtol": 1e-6, "atol": 1e-12}), name)
+    direction = np.random.default_rng(0).uniform(0.5, 1, found.shape)
+    expected = finite_difference(PARAMS, name, direction)
+    assert np.sum(found * direction) == pytest.approx(expected, rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("edge", "name"),
+    [
+        ({"D": np.zeros((3, 2))}, "D"),
+        ({"beta": 0}, "beta"),
+        ({"similarity": 1}, "beta"),
+        ({"similarity": -1}, "eta_J"),
+        ({"source_duration": 0}, "source_duration"),
+        ({"target_duration": 0, "beta": 0.5}, "target_duration"),
+        ({"noise": 0, "weight_decay": 0}, "weight_decay"),
+        ({"eta_J": 0, "eta_h": 0}, "eta_h"),
+        ({"eta_A": 0, "eta_D": 0}, "eta_A"),
+    ],
+)
+def test_gradient_at_edges(edge, name):
+    params = PARAMS.replace(**edge)
+    found = gradient(params, TIGHT)
+    assert np.isfinite(ravel_pytree(found)[0]).all()
+    expected = finite_difference(params, name)
+    assert np.sum(getattr(found, name)) == pytest.approx(expected, rel=1e-4)
+
+
+def from_start(change, params):
+    """Identical units and D = A = 0, moved by `change`; explicit save times."""
+    weights = np.random.default_rng(0).normal(size=(7, 12))
+    start = ld.OrderParameters.from_weights(
+        J=0.3 * weights[0][None] + change[0] * weights[1:3],
+        A=change[1] * weights[3:4],
+        D=change[2] * np.array([[1.0], [-0.5]]),
+        teachers=weights[4:6, None],
+        h=0.7 + change[3] * np.array([[1.0, 0], [0.5, -1]]),
+    )
+    solution = ld.solve_lora(params, start=start, times=[5, 12, 17.3], rtol=1e-9)
+    return solution.error.sum() + solution.D[-1].sum() + solution.Gamma[-1].sum()
+
+
+@pytest.mark.parametrize("eta_h", [0.5, 0])
+def test_gradient_in_the_start_at_a_fixed_point(eta_h):
+    params = ld.LoRAParams(
+        K=2, M=1, source_duration=12, target_duration=30, eta_h=eta_h
+    )
+    in_start, in_params = start_gradient(np.zeros(4), params)
+    expected = [
+        slope(lambda t, e=e: from_start(t * e, params), 1e-6) for e in np.eye(4)
+    ]
+    np.testing.assert_allclose(in_start, expected, rtol=1e-4)
+    later = slope(
+        lambda t: from_start(np.zeros(4), params.replace(source_duration=12 + t))
+    )
+    assert in_params.source_duration == pytest.approx(later, rel=1e-4, abs=1e-8)
+
+
+start_gradient = jax.jit(jax.grad(from_start, (0, 1)))
+
+
+def test_mixed_second_derivative_across_stages():
+    def in_beta(eta_J):
+        return jax.grad(
+            lambda beta: loss(PARAMS.replace(beta=beta, eta_J=eta_J), TIGHT)
+        )(1.0)
+
+    first, second = jax.jit(lambda x: jax.jvp(in_beta, (x,), (1.0,)))(0.9)
+    assert first == pytest.approx(float(gradient(PARAMS, TIGHT).beta))
+    expected = slope(lambda t: gradient(PARAMS.replace(eta_J=0.9 + t), TIGHT).beta)
+    assert second == pytest.approx(expected, rel=1e-4)
+
+
+def logistic(x):
+    problem = Problem(x[:1], jnp.array([0.3, 1.0]), x[1:])
+    accuracy = Accuracy(jnp.array(1e-10), jnp.array(1e-12), 512)
+    field = lambda t, y, rate: rate * y * (1 - y)  # noqa: E731
+    return integrate(
+        field, problem, accuracy, jnp.array(0.1), jnp.array(1.0)
+    ).saved.prod()
+
+
+@pytest.mark.parametrize("outer", [jax.jacfwd, jax.jacrev])
+@pytest.mark.parametrize("inner", [jax.jacfwd, jax.jacrev])
+def test_every_mixture_of_modes_against_a_closed_form(outer, inner):
+    def exact(x):
+        return jnp.prod(
+            1 / (1 + (1 / x[0] - 1) * jnp.exp(-x[1] * jnp.array([0.3, 1.0])))
+        )
+
+    x = jnp.array([0.1, 3.0])
+    found = jax.jit(outer(inner(logistic)))(x)
+    np.testing.assert_allclose(found, jax.hessian(exact)(x), rtol=1e-6)

@@ -1,0 +1,73 @@
+import os
+import subprocess
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import lora_dynamics as ld
+
+LINEAR = ld.perceptron(duration=50, eta_J=0.5, activation="linear", noise=0.1)
+
+
+def with_rates(**changes):
+    return LINEAR.replace(stages=[LINEAR.stages[0].replace(**changes)])
+
+
+def test_divergence_warns_and_leaves_no_number():
+    with pytest.warns(RuntimeWarning, match="diverged.*learning rate"):
+        solution = ld.solve(with_rates(eta_J=5))
+    assert solution.status == ld.Status.DIVERGED
+    assert np.isnan(solution.error).all()
+    assert np.isnan(solution.Q).all()
+    assert "diverged" in repr(solution)
+
+
+def test_running_out_of_steps_names_the_limit():
+    with pytest.warns(RuntimeWarning, match="max_steps"):
+        solution = ld.solve(with_rates(duration=1e6))
+    assert solution.status == ld.Status.TOO_MANY_STEPS
+
+
+def test_failed_lanes_spare_the_others():
+    def lanes(noise, rates):
+        return jax.vmap(lambda eta: ld.solve(with_rates(eta_J=eta, noise=noise)))(rates)
+
+    @jax.jit
+    def run(noise, rates):
+        error, pull, solution = jax.vjp(
+            lambda *x: ((s := lanes(*x)).error[:, -1, 0], s), noise, rates, has_aux=True
+        )
+        return solution, jax.vmap(pull)(
+            jnp.stack([1.0 * solution.ok, jnp.ones_like(error)])
+        )
+
+    rates = jnp.array([0.5, 5, 1, -1, jnp.nan])
+    solution, (in_noise, in_rates) = run(0.1, rates)
+    np.testing.assert_array_equal(solution.status, [0, 1, 0, 3, 3])
+    assert "3 failed" in repr(solution)
+    good = rates[solution.ok]
+    floor = 0.01 * good / (2 * (2 - good))
+    np.testing.assert_allclose(solution.error[solution.ok, -1, 0], floor, rtol=1e-3)
+    assert in_noise[0] == pytest.approx(2 * float(floor.sum()) / 0.1, rel=1e-3)
+    np.testing.assert_allclose(
+        in_rates[1][solution.ok], 0.01 / (2 - good) ** 2, rtol=1e-3
+    )
+    assert np.isnan(in_rates[1, 1])
+
+
+def test_float32_says_so_and_solves():
+    program = (
+        "import lora_dynamics as ld; s = ld.solve(ld.perceptron(duration=50, eta_J=0.5, "
+        "activation='linear', noise=1)); print(s.error.dtype, s.error[-1, 0])"
+    )
+    environment = os.environ | {"JAX_ENABLE_X64": "0"}
+    done = subprocess.run(
+        [sys.executable, "-c", program], env=environment, capture_output=True, text=True
+    )
+    assert "float64 is off" in done.stderr
+    dtype, error = done.stdout.split()
+    assert dtype == "float32"
+    assert float(error) == pytest.approx(1 / 6, rel=1e-3)
