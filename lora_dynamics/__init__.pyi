@@ -1,3 +1,4 @@
+from . import plot as plot
 from ._data.load import load_data as load_data
 from ._experiment.entries import FreezeUnits as FreezeUnits
 from ._experiment.entries import MaskAdapter as MaskAdapter
@@ -17,5 +18,13 @@ from ._state.draw import Draw as Draw
 from ._state.order_parameters import OrderParameters as OrderParameters
 from ._state.teachers import Teachers as Teachers
 from ._status import Status as Status
+from ._storage.files import load as load
+from ._storage.files import save as save
+from ._studies.front import front as front
+from ._studies.objectives import least_forgetting as least_forgetting
+from ._studies.objectives import trade_off as trade_off
+from ._studies.sweep import sweep as sweep
+from ._studies.tune import Tuning as Tuning
+from ._studies.tune import tune as tune
 
 __version__: str

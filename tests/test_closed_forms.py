@@ -28,23 +28,28 @@ def test_noise_floor(K, M):
     np.testing.assert_allclose(solution.error[-1], floor, rtol=0.01)
 
 
-def perceptron_decay_rate(eta):
+def perceptron_decay_rates(eta):
+    """Those of the error and of the order parameters, close to the teacher."""
     nearby = ld.OrderParameters.from_blocks(Q=[[1 + 1e-5]], R=[[1]], h=[[1]])
     experiment = ld.perceptron(duration=20, eta_J=eta)
     s = ld.solve(experiment, start=nearby, rtol=1e-13, atol=1e-15)
-    distance = np.hypot(s.Q - 1, s.R - 1).ravel()
-    return float(np.log(distance[80] / distance[100]) / 4)
+    error, distance = s.error.ravel(), np.hypot(s.Q - 1, s.R - 1).ravel()
+    return [float(np.log(x[80] / x[100]) / 4) for x in (error, distance)]
 
 
-def test_perceptron_critical_and_fastest_rates():
-    critical = np.pi * (5 / 3) ** 0.5
-    assert (
-        perceptron_decay_rate(0.999 * critical)
-        > 0
-        > perceptron_decay_rate(1.001 * critical)
-    )
-    slower, best, also_slower = map(perceptron_decay_rate, (2.4, 2.704, 3.0))
-    assert best > max(slower, also_slower)
+def test_perceptron_critical_rate():
+    rates = np.pi * (5 / 3) ** 0.5 * np.array([0.999, 1.001])
+    (below, _), (above, _) = map(perceptron_decay_rates, rates)
+    assert below > 0 > above
+
+
+def test_perceptron_fastest_rate():
+    # In the end the error follows its own mode or the square of the slow one.
+    def rate(eta):
+        own, slow = perceptron_decay_rates(eta)
+        return min(own, 2 * slow)
+
+    assert rate(2.704) > max(rate(2.65), rate(2.75))
 
 
 def test_linear_perceptron_with_noise_and_weight_decay():

@@ -1,6 +1,7 @@
 """Solving an experiment: validate, integrate, measure."""
 
 import warnings
+from functools import partial
 from typing import Any
 
 import jax
@@ -10,14 +11,14 @@ from jaxtyping import Array
 from .. import _checks as checks
 from .._experiment.experiment import Experiment, Model, initial_state
 from .._experiment.lora import LoRAParams
-from .._experiment.protocol import lessons, protocol_of
+from .._experiment.protocol import lessons, pick, protocol_of
 from .._experiment.times import Clock, checked_times, clock_of, count_times
 from .._integrals.named import ACTIVATIONS
 from .._state.order_parameters import OrderParameters, mix_rows
 from .._status import Status
 from .._theory.equations import error
 from .._theory.integrate import Accuracy
-from .._theory.trajectory import Trajectory, follow
+from .._theory.trajectory import Trajectory, follow, joined
 from .._theory.two_way import varies
 from .failure import nan_unless
 from .result import first_failure, measures, stage_ends, state_fields
@@ -109,21 +110,56 @@ def require_room(experiment: Experiment, times: Array | None) -> None:
     )
 
 
+# GPUs would otherwise round the products of float32 numbers to ten bits.
+_full_precision = partial(jax.default_matmul_precision, "highest")
+
+
 @jax.jit
 def solve_checked(
-    experiment: Experiment, times: Array | None, accuracy: Accuracy
+    experiment: Experiment,
+    times: Array | None,
+    accuracy: Accuracy,
+    done: Trajectory | None = None,
 ) -> Solution:
-    # GPUs would otherwise round the float32 products to ten bits.
-    with jax.default_matmul_precision("highest"):
+    """Solve the stages that follow those in `done`, from `solve_first_stages`."""
+    with _full_precision():
         start, teachers = initial_state(experiment.start)
-        protocol = protocol_of(experiment.stages, lessons(teachers, start.v))
-        clock = clock_of(times, experiment)
-        g = ACTIVATIONS[experiment.activation]
-        # A gradient in β has no need to go back through the source stage.
-        own = jnp.stack([varies(stage) for stage in experiment.stages])
-        varied = jnp.cumsum(own) + varies((experiment.start, times))
-        trajectory = follow(start, protocol, clock, g, accuracy, varied)
+        clock, first = clock_of(times, experiment), 0
+        if done is not None:
+            start, first = pick(done.ends, -1), len(done.status)
+        rest = _follow(experiment, first, start, teachers, clock, times, accuracy)
+        trajectory = rest if done is None else joined(done, rest, clock.stage < first)
         return measure(experiment, teachers, clock, trajectory)
+
+
+def solve_first_stages(
+    experiment: Experiment, times: Array | None, accuracy: Accuracy
+) -> Trajectory:
+    """Solve `experiment` as the beginning of a longer one, to which `times` belong."""
+    with _full_precision():
+        if times is not None:
+            times = jnp.minimum(times, stage_ends(experiment.stages)[-1])
+        start, teachers = initial_state(experiment.start)
+        clock = clock_of(times, experiment)
+        return _follow(experiment, 0, start, teachers, clock, times, accuracy)
+
+
+def _follow(
+    experiment: Experiment,
+    first: int,
+    start: OrderParameters,
+    teachers: Array,
+    clock: Clock,
+    times: Array | None,
+    accuracy: Accuracy,
+) -> Trajectory:
+    protocol = protocol_of(experiment.stages[first:], lessons(teachers, start.v))
+    # A gradient in β has no need to go back through the source stage.
+    own = jnp.stack([varies(stage) for stage in experiment.stages])
+    varied = jnp.cumsum(own)[first:] + varies((experiment.start, times))
+    g = ACTIVATIONS[experiment.activation]
+    clock = clock._replace(stage=clock.stage - first)
+    return follow(start, protocol, clock, g, accuracy, varied)
 
 
 def measure(

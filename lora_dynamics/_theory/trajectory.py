@@ -55,6 +55,17 @@ def follow(
     return Trajectory(jax.vmap(unravel)(saved), jax.vmap(unravel)(ends), *rest)
 
 
+def joined(first: Trajectory, second: Trajectory, in_first: Array) -> Trajectory:
+    """One after the other. `first` may lack the later save times."""
+
+    def choose(early: Array, late: Array) -> Array:
+        early = jnp.concatenate([early, late[len(early) :]])
+        return jnp.where(jnp.expand_dims(in_first, range(1, late.ndim)), early, late)
+
+    per_stage = jax.tree.map(lambda *x: jnp.concatenate(x), first[1:], second[1:])
+    return Trajectory(jax.tree.map(choose, first.saved, second.saved), *per_stage)
+
+
 @jax.vmap
 def _flatten_each(tree: Any) -> Array:
     return ravel_pytree(tree)[0]

@@ -1,0 +1,200 @@
+"""The flags, and the TOML file that can stand for them.
+
+Nothing here imports JAX, so that `--help` answers at once.
+"""
+
+import argparse
+import ast
+import tomllib
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NoReturn
+
+from .. import __version__
+
+PARAMETERS = {
+    "K": "student units (10)",
+    "M": "units of each teacher (2)",
+    "rank": "adapter rank (1)",
+    "method": "lora (the default), full, sdgm, inverse_sdgm or masked",
+    "adapter_init": "zero_D (the default), cyclic or random_D",
+    "activation": "erf (the default), linear or relu",
+    "similarity": "overlap of the teachers: a number or an M×M matrix (0.5)",
+    "beta": "adapter strength (1.0)",
+    "eta_J": "learning rate of J (0.9)",
+    "eta_h": "learning rate of the heads (0.9)",
+    "eta_A": "learning rate of A (0.9)",
+    "eta_D": "learning rate of D (0.9)",
+    "noise": "standard deviation of the label noise (0)",
+    "weight_decay": "decay rate of J (0)",
+    "source_duration": "time on task A (200)",
+    "target_duration": "time on task B (200)",
+    "N": "input dimension (1000)",
+    "seed": "seed of the start (0)",
+    "init_std": "standard deviation of the initial weights (0.001)",
+    "head_std": "that of the heads, if it differs",
+    "frozen_units": "units that a mask protects (K - rank)",
+    "v": "teacher heads, as [[1, 1], [-1, -1]]",
+    "D": "LoRA's initial D, a K×rank matrix",
+}
+
+_TIMES = {"times": "save times: a,b,c or START:STOP:COUNT"}
+_TOLERANCES = {
+    "rtol": "relative tolerance (1e-6)",
+    "atol": "absolute tolerance (1e-12)",
+    "max_steps": "most solver steps in a stage (16384)",
+}
+_ENGINE = {"engine": "reduced (the default) or dense"}
+COMMANDS = {
+    "solve": ("Solve the ODEs of the two-task problem.", _TIMES | _TOLERANCES),
+    "simulate": ("Run online SGD.", _TIMES | {"runs": "how many runs (8)"} | _ENGINE),
+    "sweep": (
+        "Solve or simulate on a grid of parameters.",
+        {
+            "axes": "NAME=a,b,c or NAME=START:STOP:COUNT, one for each axis",
+            "gradient": "parameters in which to differentiate",
+            "keep": "attributes to keep (error forgetting transfer)",
+            "runs": "simulate this many runs at each point",
+            "chunk_size": "points in one unit of work",
+        }
+        | _ENGINE
+        | _TIMES
+        | _TOLERANCES,
+    ),
+    "tune": (
+        "Tune parameters by gradient descent through the ODEs.",
+        {
+            "names": "parameters to tune (beta)",
+            "target_error": "forget least, with at most this error on task B",
+            "weight": "or minimise weight × forgetting - (1 - weight) × transfer (0.5)",
+            "over": "axes to average over, as in sweep",
+            "steps": "updates to make (80)",
+            "learning_rate": "of Adam (0.1)",
+        }
+        | _TOLERANCES,
+    ),
+}
+_LISTS, _TABLES = ("gradient", "keep", "names"), ("axes", "over")
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise ValueError(message)
+
+
+def parse(argv: Sequence[str] | None) -> dict[str, Any]:
+    """The settings that were given, with flags overriding the file."""
+    flags = vars(_parser().parse_args(argv))
+    stored = _read(flags.pop("config"), flags["command"]) if "config" in flags else {}
+    for name in _TABLES:
+        if name in flags:
+            flags[name] = stored.get(name, {}) | dict(flags[name])
+    return stored | flags
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = _Parser("lora-dynamics", description="Teacher-student dynamics of LoRA.")
+    parser.add_argument("--version", action="version", version=__version__)
+    commands = parser.add_subparsers(dest="command", required=True)
+    for name, (summary, options) in COMMANDS.items():
+        command = commands.add_parser(
+            name,
+            help=summary,
+            description=summary,
+            argument_default=argparse.SUPPRESS,
+            allow_abbrev=False,
+        )
+        command.add_argument(
+            "--config", type=Path, metavar="FILE", help="TOML with any of these keys"
+        )
+        command.add_argument(
+            "--json", action="store_true", help="print JSON in place of a table"
+        )
+        command.add_argument("--plot", metavar="FILE", help="save a picture")
+        out = (
+            "a folder from which to resume"
+            if name == "sweep"
+            else "save the result for ld.load"
+        )
+        command.add_argument("--out", metavar="PATH", help=out)
+        _add(command, options)
+        _add(command.add_argument_group("parameters"), PARAMETERS)
+    return parser
+
+
+def _add(group: Any, options: dict[str, str]) -> None:
+    for name, text in options.items():
+        how: dict[str, Any] = {
+            "type": values if name == "times" else value,
+            "metavar": "X",
+        }
+        if name in _LISTS + _TABLES:
+            how = {"nargs": "+", "action": "extend", "metavar": "NAME"}
+        if name in _TABLES:
+            how |= {"type": axis, "metavar": "AXIS"}
+        spellings = dict.fromkeys([f"--{name.replace('_', '-')}", f"--{name}"])
+        group.add_argument(*spellings, dest=name, help=text, **how)
+
+
+def value(text: str) -> Any:
+    """A number or a matrix; anything else stays a word, for the library to judge."""
+    try:
+        return ast.literal_eval(text)
+    except (ValueError, SyntaxError):
+        return text
+
+
+def values(text: str) -> list[Any]:
+    if ":" not in text:
+        return [value(part.strip()) for part in text.strip("[]").split(",")]
+    match [value(part) for part in text.split(":")]:
+        case [int() | float() as start, int() | float() as stop, int() as count] if (
+            2 <= count <= 10**6
+        ):
+            spaced = [
+                start + (stop - start) * i / (count - 1) for i in range(count - 1)
+            ] + [stop]
+            whole = isinstance(start + stop, int) and all(x == int(x) for x in spaced)
+            return [int(x) for x in spaced] if whole else spaced
+    raise argparse.ArgumentTypeError(
+        f"expected START:STOP:COUNT with a count from 2 to 1,000,000, got {text!r}"
+    )
+
+
+def axis(text: str) -> tuple[str, list[Any]]:
+    name, equals, rest = text.partition("=")
+    if not equals:
+        raise argparse.ArgumentTypeError(
+            f"expected NAME=a,b,c or NAME=START:STOP:COUNT, got {text!r}"
+        )
+    return name.replace("-", "_"), values(rest)
+
+
+def _read(path: Path, command: str) -> dict[str, Any]:
+    try:
+        settings = _underscored(tomllib.loads(path.read_text(encoding="utf-8-sig")))
+    except (tomllib.TOMLDecodeError, UnicodeError) as error:
+        raise ValueError(f"{path} is not TOML in UTF-8: {error}") from error
+    allowed = [*PARAMETERS, *COMMANDS[command][1], "json", "plot", "out"]
+    for name, setting in settings.items():
+        if name not in allowed:
+            raise ValueError(
+                f"{path}: {command} has no setting {name!r}; it takes {', '.join(allowed)}"
+            )
+        if name in _TABLES and not isinstance(setting, dict):
+            raise ValueError(f"{path}: {name} must be a table, got {setting!r}")
+    ranged = [(settings, "times")]
+    ranged += [
+        (settings[name], key) for name in _TABLES for key in settings.get(name, ())
+    ]
+    for table, key in ranged:
+        if isinstance(table.get(key), str):
+            table[key] = values(table[key])
+    return settings
+
+
+def _underscored(table: dict[str, Any]) -> dict[str, Any]:
+    return {
+        key.replace("-", "_"): _underscored(item) if isinstance(item, dict) else item
+        for key, item in table.items()
+    }

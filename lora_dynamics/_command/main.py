@@ -1,0 +1,45 @@
+"""The entry point: parse, run, and turn any complaint into one line."""
+
+import argparse
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+
+from platformdirs import user_cache_path
+
+from .arguments import parse
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    try:
+        settings = parse(argv)
+        _prepare_environment()
+        from . import jobs  # Imports JAX, which takes a second or two.
+
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: _say("warning", message)
+            return jobs.run(settings)
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
+    except (ValueError, TypeError, OSError, argparse.ArgumentTypeError) as error:
+        _say("error", error)
+        return 2
+    except KeyboardInterrupt:
+        _say("error", "interrupted")
+        return 130
+
+
+def _prepare_environment() -> None:
+    os.environ.setdefault(
+        "JAX_COMPILATION_CACHE_DIR", str(user_cache_path("lora-dynamics"))
+    )
+    os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.2")
+    # JAX caches nothing that holds a callback, as equinox's default error mode does.
+    os.environ.setdefault("EQX_ON_ERROR", "nan")
+    os.environ.setdefault("MPLBACKEND", "Agg")
+
+
+def _say(kind: str, message: object) -> None:
+    print(f"lora-dynamics: {kind}:", *str(message).split(), file=sys.stderr)

@@ -1,0 +1,98 @@
+"""Parameters by name: `"beta"` in `LoRAParams`, `"stages[1].beta"` in an `Experiment`."""
+
+import dataclasses
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from .._checks import Domain
+from .._record import Record
+from .._state.draw import Draw, initial_D
+from .._state.teachers import default_heads
+from .experiment import Model
+from .lora import LoRAParams
+
+
+def parameters(
+    record: Any, prefix: str = ""
+) -> Iterator[tuple[str, dataclasses.Field]]:
+    """The name and the field of every parameter that can be set."""
+    for field in dataclasses.fields(record) if isinstance(record, Record) else ():
+        name, value = prefix + field.name, getattr(record, field.name)
+        if isinstance(value, Record):
+            yield from parameters(value, f"{name}.")
+        elif isinstance(value, tuple):
+            for index, item in enumerate(value):
+                yield from parameters(item, f"{name}[{index}].")
+        elif field.metadata.keys() & {"domain", "static"}:
+            yield name, field
+
+
+def domain_of(model: Model, name: str) -> Domain | None:
+    """The values that a real parameter may take; None for a static one."""
+    fields = dict(parameters(model))
+    if not isinstance(name, str) or name not in fields:
+        raise ValueError(
+            f"{name!r} is not a parameter. The parameters are {', '.join(fields)}."
+        )
+    return fields[name].metadata.get("domain")
+
+
+def differentiable(model: Model, names: Any, argument: str) -> dict[str, Domain]:
+    """The domains of `names`, which must be real parameters."""
+    domains = {}
+    for name in [names] if isinstance(names, str) else names:
+        domain = domain_of(model, name)
+        if domain is None or domain.whole:
+            raise ValueError(
+                f"{argument} must name real parameters, and {name!r} has no derivative."
+            )
+        domains[name] = domain
+    return domains
+
+
+def get(model: Model, name: str) -> Any:
+    """A parameter's value, with a default that was left as None filled in."""
+    *route, last = _route(name)
+    owner: Any = model
+    for step in route:
+        owner = _child(owner, step)
+    if (value := _child(owner, last)) is not None:
+        return value
+    if last == "D":
+        draw = owner.experiment().start if isinstance(owner, LoRAParams) else owner
+        assert isinstance(draw, Draw)
+        return initial_D(draw)
+    if last == "v":
+        return default_heads(2, owner.M)
+    if last == "head_std":
+        return owner.init_std
+    raise ValueError(f"{name} is None; give it a value to start from.")
+
+
+def put(model: Model, values: Mapping[str, Any]) -> Any:
+    """A validated copy of `model`, with all of `values` set at once."""
+    return _put(model, {_route(name): value for name, value in values.items()})
+
+
+def _put(owner: Any, values: dict[tuple, Any]) -> Any:
+    if () in values:
+        return values[()]
+    changes = {
+        step: _put(
+            _child(owner, step),
+            {route[1:]: value for route, value in values.items() if route[0] == step},
+        )
+        for step in dict.fromkeys(route[0] for route in values)
+    }
+    if isinstance(owner, tuple):
+        return tuple(changes.get(index, item) for index, item in enumerate(owner))
+    return owner.replace(**changes)
+
+
+def _route(name: str) -> tuple[str | int, ...]:
+    return tuple(int(x) if x.isdigit() else x for x in re.findall(r"\w+", name))
+
+
+def _child(owner: Any, step: Any) -> Any:
+    return owner[step] if isinstance(step, int) else getattr(owner, step)

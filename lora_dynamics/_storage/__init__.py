@@ -1,0 +1,1 @@
+"""Files that outlive a program. Each carries a format version."""

@@ -1,0 +1,105 @@
+"""What a sweep keeps of each point, as one row of numbers, and the labelled whole."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import xarray
+
+from .._experiment.experiment import Experiment
+
+_SERIES = {
+    "error": ("task",),
+    **dict.fromkeys(["forgetting", "transfer", "log_forgetting", "log_transfer"], ()),
+    **dict.fromkeys(["Q", "Q_adapted"], ("unit", "other_unit")),
+    **dict.fromkeys(["R", "U", "R_adapted", "U_adapted"], ("unit", "teacher_unit")),
+    **dict.fromkeys(["Xi", "D"], ("unit", "direction")),
+    **dict.fromkeys(["Gamma", "Lambda"], ("teacher_unit", "direction")),
+    "Phi": ("direction", "other_direction"),
+    "h": ("task", "unit"),
+}
+DIMENSIONS = {name: ("tau", *rest) for name, rest in _SERIES.items()}
+DIMENSIONS["stage_error"] = ("stage", "task")
+"""The attributes that can be kept, and their dimensions."""
+
+
+def derivative_name(attribute: str, parameter: str) -> str:
+    return f"d{attribute}_d{parameter}"
+
+
+class Columns:
+    """The place of each variable in a row. Smaller variants are padded with NaN."""
+
+    def __init__(
+        self,
+        keep: Sequence[str],
+        gradient: Sequence[str],
+        experiments: Sequence[Experiment],
+        times: int,
+        runs: int | None,
+    ) -> None:
+        sizes = {"tau": times, "stage": len(experiments[0].stages), "run": runs or 0}
+        for dimension, size in [
+            ("unit", "K"),
+            ("teacher_unit", "M"),
+            ("direction", "rank"),
+            ("task", "tasks"),
+        ]:
+            largest = max(getattr(each.start, size) for each in experiments)
+            sizes[dimension] = sizes[f"other_{dimension}"] = largest
+
+        per_run = ("run",) if runs else ()
+        self.dimensions = {name: (*per_run, *DIMENSIONS[name]) for name in keep}
+        for name in keep:
+            for parameter in gradient:
+                self.dimensions[derivative_name(name, parameter)] = DIMENSIONS[name]
+        self.dimensions |= {"status": per_run, "elapsed": ("tau",)}
+        self.shapes = {
+            name: tuple(sizes[each] for each in dimensions)
+            for name, dimensions in self.dimensions.items()
+        }
+        self.width = sum(map(math.prod, self.shapes.values()))
+
+    def split(self, rows: np.ndarray) -> dict[str, np.ndarray]:
+        """Views of `rows` [..., width], one for each variable."""
+        cuts = np.cumsum([math.prod(shape) for shape in self.shapes.values()])
+        parts = zip(
+            self.shapes.items(), np.split(rows, cuts[:-1], axis=-1), strict=True
+        )
+        return {name: x.reshape(*x.shape[:-1], *shape) for (name, shape), x in parts}
+
+    def pack(self, values: Mapping[str, Any]) -> np.ndarray:
+        """Rows from `values`, each of which has a leading axis of points."""
+        rows = np.full((len(values["status"]), self.width), np.nan)
+        for name, view in self.split(rows).items():
+            view[tuple(map(slice, values[name].shape))] = values[name]
+        return rows
+
+    def dataset(self, rows: np.ndarray, axes: Mapping[str, Any]) -> xarray.Dataset:
+        """`rows` has a dimension for each of `axes`, in their order."""
+        variables = self.split(rows)
+        variables["status"] = variables["status"].astype(np.int32)
+        dataset = xarray.Dataset(
+            {
+                name: ((*axes, *self.dimensions[name]), x)
+                for name, x in variables.items()
+            },
+            coords={name: _labels(values) for name, values in axes.items()},
+        )
+        elapsed = variables["elapsed"].reshape(-1, dataset.sizes["tau"])
+        if (elapsed == elapsed[0]).all():
+            dataset = dataset.drop_vars("elapsed").assign_coords(tau=elapsed[0])
+        else:
+            dataset = dataset.set_coords("elapsed")
+        if "task" in dataset.dims:
+            dataset = dataset.assign_coords(task=np.arange(dataset.sizes["task"]))
+        return dataset
+
+
+def _labels(values: Any) -> np.ndarray:
+    """An axis's values, or their positions where they are matrices."""
+    array = np.asarray(values)
+    if array.ndim > 1:
+        return np.arange(len(array))
+    return array.astype(str) if array.dtype == object else array

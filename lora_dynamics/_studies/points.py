@@ -1,0 +1,159 @@
+"""Computing a batch of a sweep's points, by theory or by simulation."""
+
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Sequence
+from concurrent.futures import Future
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from .._experiment.experiment import Experiment, Model
+from .._experiment.paths import get, put
+from .._experiment.protocol import pick
+from .._solution.simulate import simulate
+from .._solution.solve import solve_checked, solve_first_stages
+from .._state.order_parameters import OrderParameters
+from .._theory.integrate import Accuracy
+from .._theory.trajectory import Trajectory
+from .columns import derivative_name
+from .sharing import fingerprint
+
+Values = dict[str, np.ndarray]
+
+
+def simulated(
+    variant: Model, values: Values, count: int, keep: Sequence[str], **options: Any
+) -> Values:
+    def one(index: int) -> dict[str, Any]:
+        runs = simulate(put(variant, pick(values, index)), progress=False, **options)
+        kept = {name: getattr(runs, name) for name in (*keep, "status")}
+        return kept | {"elapsed": runs.tau[0]}
+
+    return _stacked([one(index) for index in range(count)])
+
+
+class Solver:
+    """Solves points `lanes` at a time, and their first `shared` stages only once.
+
+    Only the real axes named `early` can affect those stages.
+    """
+
+    def __init__(
+        self,
+        start: OrderParameters | None,
+        times: Array | None,
+        accuracy: Accuracy,
+        keep: Sequence[str],
+        gradient: Sequence[str],
+        shared: int,
+        early: Sequence[str],
+        lanes: int,
+    ) -> None:
+        self._start, self._times, self._accuracy = start, times, accuracy
+        self._wanted = tuple(keep), tuple(gradient)
+        self._shared, self._early, self._lanes = shared, early, lanes
+        self._memory: OrderedDict[Hashable, Future[Trajectory]] = OrderedDict()
+        self._capacity = 64 + 2 * lanes * jax.local_device_count()
+        self._lock = threading.Lock()
+
+    def __call__(self, variant: Model, values: Values, count: int) -> Values:
+        points = [pick(values, index) for index in range(count)]
+        done = self._first_stages(variant, points) if self._shared else [None] * count
+        fixed = variant, self._start, self._times, self._accuracy
+        solve = partial(_in_lanes, _point, self._wanted, fixed, self._lanes)
+        return _stacked(solve(list(zip(points, done, strict=True))))
+
+    def _first_stages(self, variant: Model, points: list[Values]) -> list[Trajectory]:
+        futures: dict[bytes, Future[Trajectory]] = {}
+        ours: list[tuple[Experiment, Future[Trajectory]]] = []
+        labels = [
+            b"".join(point[name].tobytes() for name in self._early) for point in points
+        ]
+        for label, point in dict(zip(labels, points, strict=True)).items():
+            early = {name: point[name] for name in self._early}
+            experiment = put(variant, early).experiment(self._start)
+            key = fingerprint(experiment, self._shared)
+            with self._lock:
+                if key not in self._memory:
+                    self._memory[key] = Future()
+                    first = experiment.replace(stages=experiment.stages[: self._shared])
+                    ours.append((first, self._memory[key]))
+                futures[label] = self._memory[key]
+                self._memory.move_to_end(key)
+                if len(self._memory) > self._capacity:
+                    self._memory.popitem(last=False)
+        try:
+            # A single one is common, and needs no lanes.
+            lanes = self._lanes if self._early else 1
+            jobs = [first for first, _ in ours]
+            solved = _in_lanes(_first, (), (self._times, self._accuracy), lanes, jobs)
+        except BaseException as error:
+            for _, future in ours:
+                future.set_exception(error)
+            raise
+        for (_, future), trajectory in zip(ours, solved, strict=True):
+            future.set_result(trajectory)
+        return [futures[label].result() for label in labels]
+
+
+def _first(_: Any, fixed: Any, experiment: Experiment) -> Trajectory:
+    return solve_first_stages(experiment, *fixed)
+
+
+def _point(wanted: Any, fixed: Any, job: Any) -> dict[str, Array]:
+    (keep, gradient), (variant, start, times, accuracy) = wanted, fixed
+    values, done = job
+    model = put(variant, values)
+
+    def kept(varied: dict[str, Array]) -> tuple[dict[str, Array], dict[str, Array]]:
+        experiment = put(model, varied).experiment(start)
+        solution = solve_checked(experiment, times, accuracy, done)
+        outputs = {name: getattr(solution, name) for name in keep}
+        return outputs, outputs | {"status": solution.status, "elapsed": solution.tau}
+
+    if not gradient:
+        return kept({})[1]
+    # Forward mode: there are few parameters, and many outputs.
+    at = {name: jnp.asarray(get(model, name)) for name in gradient}
+    slopes, outputs = jax.jacfwd(kept, has_aux=True)(at)
+    for name in keep:
+        outputs |= {
+            derivative_name(name, each): slopes[name][each] for each in gradient
+        }
+    return outputs
+
+
+def _in_lanes(
+    function: Callable[..., Any], static: Any, fixed: Any, lanes: int, jobs: list[Any]
+) -> list[Any]:
+    """`function` on each job. Batches are padded, so that one compilation serves all."""
+    if lanes == 1:
+        return [jax.device_get(_single(function, static, fixed, job)) for job in jobs]
+    results = []
+    for first in range(0, len(jobs), lanes):
+        batch = jobs[first : first + lanes]
+        padded = _stacked(batch + batch[-1:] * (lanes - len(batch)))
+        outputs = jax.device_get(_batched(function, static, fixed, lanes, padded))
+        results += [pick(outputs, lane) for lane in range(len(batch))]
+    return results
+
+
+@partial(jax.jit, static_argnums=(0, 1))
+def _single(function: Callable[..., Any], static: Any, fixed: Any, job: Any) -> Any:
+    return function(static, fixed, job)
+
+
+@partial(jax.jit, static_argnums=(0, 1, 3))
+def _batched(
+    function: Callable[..., Any], static: Any, fixed: Any, lanes: int, jobs: Any
+) -> Any:
+    return jax.vmap(partial(function, static, fixed), axis_size=lanes)(jobs)
+
+
+def _stacked(trees: Sequence[Any]) -> Any:
+    return jax.tree.map(lambda *leaves: np.stack(leaves), *trees)

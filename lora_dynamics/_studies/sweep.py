@@ -1,0 +1,257 @@
+"""A grid of solves or simulations, as one labelled dataset."""
+
+import json
+import math
+import os
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import jax
+import numpy as np
+import xarray
+from jaxtyping import Array
+from tqdm.auto import tqdm
+
+from .. import _checks as checks
+from .._experiment.experiment import Experiment, Model
+from .._experiment.lora import LoRAParams
+from .._experiment.paths import differentiable, get, put
+from .._experiment.times import checked_times, count_times
+from .._solution.solve import MAX_STEPS, checked_accuracy, require_room
+from .._state.order_parameters import OrderParameters
+from .._status import Status
+from .._storage.encoding import encode
+from .._storage.files import stamp
+from .._storage.sweep_folder import SweepFolder
+from . import points
+from .columns import DIMENSIONS, Columns
+from .grid import Grid
+from .sharing import common_stages
+from .workers import across_machines, on_cpu, wait_for_all_machines
+
+
+def sweep(
+    model: Model,
+    axes: Mapping[str, Any],
+    *,
+    times: Any = None,
+    keep: Sequence[str] = ("error", "forgetting", "transfer"),
+    gradient: Sequence[str] = (),
+    runs: int | None = None,
+    engine: str | None = None,
+    start: OrderParameters | None = None,
+    rtol: Any = None,
+    atol: Any = None,
+    max_steps: int = MAX_STEPS,
+    out: str | os.PathLike[str] | None = None,
+    chunk_size: int | None = None,
+    progress: bool = True,
+) -> xarray.Dataset:
+    """Solve or simulate `model` at every combination of the values on `axes`.
+
+    The work is spread over all cores or local GPUs, and under `jax.distributed` over
+    all processes. A point that fails gets NaN and a `status`, and is counted in a warning.
+
+    Args:
+        model: `LoRAParams` or an `Experiment`.
+        axes: The values of each parameter, by name: `{"beta": [0.5, 1, 2]}`. In an
+            `Experiment` a name is a path, such as `"stages[1].beta"` or `"start.seed"`.
+        times: Where to save, as in `solve`.
+        keep: The attributes of each solution to keep.
+        gradient: Parameters in which to differentiate all that is kept. The variables
+            are named like `dforgetting_dbeta`.
+        runs, engine: Simulate this many runs at each point, in place of solving.
+        start, rtol, atol, max_steps: As in `solve`.
+        out: A folder for the finished chunks and `result.nc`. The same call resumes.
+        chunk_size: The points in one unit of work; on a GPU, in one batch.
+        progress: Show a bar on stderr.
+
+    Returns:
+        A dataset with a dimension for each axis, and then `run`, `tau` and `task`.
+    """
+    checks.require_type("model", model, Experiment, LoRAParams)
+    grid = Grid(model, axes, "axes")
+    keep = [keep] if isinstance(keep, str) else list(dict.fromkeys(keep))
+    keep = [checks.choice("keep", name, DIMENSIONS) for name in keep]
+    gradient = list(differentiable(model, gradient, "gradient"))
+    _require_compatible(grid, keep, gradient, runs, engine)
+    runs = None if runs is None else checks.integer("runs", runs, 1)
+    accuracy = checked_accuracy(rtol, atol, max_steps)
+
+    variants = grid.variants()
+    experiments = [variant.experiment(start) for variant in variants]
+    times = checked_times(times, experiments[0])
+    columns = Columns(
+        keep, gradient, experiments, count_times(times, experiments[0]), runs
+    )
+    checks.require_memory(
+        grid.size * columns.width,
+        f"Keeping {', '.join(keep)} at {grid.size} points",
+        "Pass fewer times, keep less, or split the axes.",
+    )
+    shared, early = _plan(grid, variants, gradient, start, times)
+    if chunk_size is None:
+        chunk_size = _default_chunk_size(grid, experiments, times, len(gradient), runs)
+    chunk_size = checks.integer("chunk_size", chunk_size, 1, 2**16)
+
+    configuration = {
+        "model": model,
+        "axes": grid.axes,
+        "times": times,
+        "keep": keep,
+        "gradient": gradient,
+        "start": start,
+        "simulation": runs and {"runs": runs, "engine": engine},
+        "tolerances": None if runs else [accuracy.rtol, accuracy.atol, max_steps],
+    }
+    folder = None if out is None else SweepFolder(out, configuration, chunk_size)
+    size = min(folder.chunk_size if folder else chunk_size, grid.size // len(variants))
+    if runs:
+        options = {"runs": runs, "engine": engine, "times": times, "start": start}
+        compute = partial(points.simulated, keep=keep, **options)
+    else:
+        for experiment in experiments:
+            require_room(experiment, times)
+        lanes = 1 if on_cpu() else size
+        compute = points.Solver(
+            start, times, accuracy, keep, gradient, shared, early, lanes
+        )
+
+    # Points that share their first stages come together.
+    order = early + [name for name in grid.real if name not in early]
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", r"\d+ of \d+ runs failed")  # Counted below.
+        rows = _fill(grid, variants, order, compute, columns, size, folder, progress)
+    dataset = columns.dataset(rows, grid.axes)
+    description = json.dumps(encode(configuration, np.ndarray.tolist))
+    dataset.attrs = stamp() | {"configuration": description}
+    if folder and jax.process_index() == 0:
+        folder.finish(dataset)
+    _warn_of_failures(dataset.status.values, "runs" if runs else "points")
+    return dataset
+
+
+def _require_compatible(
+    grid: Grid,
+    keep: list[str],
+    gradient: list[str],
+    runs: int | None,
+    engine: str | None,
+) -> None:
+    if gradient and runs is not None:
+        raise ValueError("gradient needs the theory; leave runs out.")
+    if engine is not None and runs is None:
+        raise ValueError(f"engine={engine!r} is for simulation; give runs as well.")
+    if both := set(keep) & set(grid.axes):
+        raise ValueError(f"keep must not name an axis, got {both.pop()!r}.")
+
+
+def _plan(
+    grid: Grid,
+    variants: list[Model],
+    gradient: list[str],
+    start: OrderParameters | None,
+    times: Array | None,
+) -> tuple[int, list[str]]:
+    """How many stages to share, and the real axes that affect them.
+
+    It builds the model at every value of every axis, and so finds bad ones at once.
+    """
+
+    def common(models: Any) -> int:
+        experiments = [model.experiment(start) for model in models]
+        for experiment in experiments:
+            checked_times(times, experiment)
+        return common_stages(experiments)
+
+    untouched = {
+        name: min(common(grid.along(variant, name)) for variant in variants)
+        for name in grid.real
+    }
+    depths = [*untouched.values(), common(variants) if len(variants) > 1 else 0]
+    shared = min((depth for depth in depths if depth), default=0)
+    for name in gradient:
+        for variant in variants:
+            value = np.asarray(get(variant, name))
+            if value.ndim:
+                raise ValueError(
+                    f"gradient must name single numbers; {name} has shape {value.shape}."
+                )
+            nearby = put(variant, {name: value / 2 if value else 1e-3})
+            pair = variant.experiment(start), nearby.experiment(start)
+            shared = min(shared, common_stages(pair))
+    return shared, [name for name in grid.real if untouched[name] < shared]
+
+
+def _default_chunk_size(
+    grid: Grid,
+    experiments: list[Experiment],
+    times: Array | None,
+    slopes: int,
+    runs: int | None,
+) -> int:
+    if runs:
+        return 1
+    if on_cpu():
+        return max(1, min(16, grid.size // 16))
+    # As many lanes as fit in the memory limit, by a rough count of the largest arrays.
+    rows = max(
+        each.start.K + each.start.rank + each.start.tasks * each.start.M
+        for each in experiments
+    )
+    states = 8 * count_times(times, experiments[0]) * (1 + slopes)
+    tape = MAX_STEPS // 4 if slopes else 0
+    return max(1, min(4096, checks.MAX_BYTES // (8 * rows**2 * (states + tape + rows))))
+
+
+def _fill(
+    grid: Grid,
+    variants: list[Model],
+    order: list[str],
+    compute: Callable[[Model, points.Values, int], points.Values],
+    columns: Columns,
+    size: int,
+    folder: SweepFolder | None,
+    progress: bool,
+) -> np.ndarray:
+    """A row for each point, with a dimension for each axis."""
+    per_variant = grid.size // len(variants)
+    chunks = math.ceil(per_variant / size)
+
+    def place(chunk: int) -> tuple[int, np.ndarray]:
+        variant, part = divmod(chunk, chunks)
+        return variant, np.arange(part * size, min((part + 1) * size, per_variant))
+
+    def work(chunk: int) -> np.ndarray:
+        variant, flat = place(chunk)
+        rows = folder.read(chunk) if folder else None
+        if rows is None:
+            rows = columns.pack(
+                compute(variants[variant], grid.at(order, flat), len(flat))
+            )
+            if folder:
+                folder.write(chunk, rows)
+        return np.pad(rows, [(0, size - len(rows)), (0, 0)])
+
+    if folder:
+        wait_for_all_machines("folder checked")
+    table = np.empty((len(variants), per_variant, columns.width))
+    finished = across_machines(work, len(variants) * chunks, (size, columns.width))
+    quiet = not progress or jax.process_index() > 0
+    with tqdm(total=grid.size, unit="point", delay=1, disable=quiet) as bar:
+        for chunk, rows in enumerate(finished):
+            variant, flat = place(chunk)
+            table[variant, flat] = rows[: len(flat)]
+            bar.update(len(flat))
+    names = grid.static + order
+    table = table.reshape(*(len(grid.axes[name]) for name in names), columns.width)
+    return table.transpose(*map(names.index, grid.axes), len(names))
+
+
+def _warn_of_failures(status: np.ndarray, unit: str) -> None:
+    if failed := np.count_nonzero(status):
+        causes = " ".join(Status(code).message for code in np.unique(status) if code)
+        message = f"{failed} of {status.size} {unit} failed, and are NaN. {causes}"
+        warnings.warn(message, RuntimeWarning, stacklevel=3)

@@ -1,0 +1,9 @@
+"""Pictures of results. Each function draws on `ax`, or on new axes, and returns them.
+
+The colours are those of Okabe and Ito, which colour-blind readers can tell apart.
+"""
+
+from ._curves import errors, order_parameters
+from ._studies import against, front, heat_map, history
+
+__all__ = ["against", "errors", "front", "heat_map", "history", "order_parameters"]

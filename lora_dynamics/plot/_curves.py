@@ -1,0 +1,143 @@
+"""Quantities through time: lines for theory, and bands for simulation."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+
+from .. import _checks as checks
+from .._solution.result import ERROR_FLOOR, task_name
+from .._solution.simulation import Simulation
+from .._solution.solution import Solution
+from . import _style as style
+
+Result = Solution | Simulation
+
+_BLOCKS = (
+    *("Q", "R", "U", "Phi", "Xi", "Gamma", "Lambda", "D", "h"),
+    *("Q_adapted", "R_adapted", "U_adapted"),
+)
+
+
+def errors(
+    *results: Result,
+    ax: Axes | None = None,
+    log: bool = False,
+    label: str | None = None,
+    **line: Any,
+) -> Axes:
+    """Each task's error, with the switches marked: `errors(solution, runs)`.
+
+    A solution is a line. A simulation is dots at its mean, in a band of one standard
+    deviation. Each further solution on the same axes takes another dash.
+
+    Args:
+        log: Use a logarithmic scale.
+        label: Added to each entry of the legend, to tell solutions apart.
+        **line: Passed to `ax.plot`.
+    """
+    ax = _prepared(results, ax)
+
+    def name(task: tuple[int, ...]) -> str:
+        symbol = (
+            rf"$\epsilon_{{{task_name(task[0])}}}$"
+            if results[0].tasks > 1
+            else r"$\epsilon$"
+        )
+        return f"{symbol}, {label}" if label else symbol
+
+    _draw(ax, results, "error", name, line, floor=ERROR_FLOOR if log else None)
+    ax.set(ylabel=style.label("error"), yscale="log" if log else "linear")
+    ax.legend(frameon=False)
+    return ax
+
+
+def order_parameters(
+    *results: Result, block: str = "R", ax: Axes | None = None, **line: Any
+) -> Axes:
+    """Every entry of one `block`, such as `"Q"` or `"h"`, drawn as in `errors`."""
+    block = checks.choice("block", block, _BLOCKS)
+    ax = _prepared(results, ax)
+    symbol = style.label(block).strip("$")
+
+    def name(entry: tuple[int, ...]) -> str | None:
+        row, column = entry
+        if block in ("Q", "Q_adapted", "Phi") and row > column:
+            return None
+        first = task_name(row) if block == "h" else row + 1
+        return f"${symbol}_{{{first},{column + 1}}}$"
+
+    _draw(ax, results, block, name, line, floor=None)
+    ax.set_ylabel(style.label(block))
+    if 0 < len(ax.get_legend_handles_labels()[1]) <= 10:
+        ax.legend(frameon=False, ncols=2, fontsize="small")
+    return ax
+
+
+def _prepared(results: tuple[Result, ...], ax: Axes | None) -> Axes:
+    if not results:
+        raise TypeError("Give a Solution or a Simulation to draw.")
+    for result in results:
+        checks.require_type("Each result", result, Solution, Simulation)
+        if isinstance(result, Solution) and result.status.ndim:
+            raise ValueError(
+                f"Draw one solution at a time, got a batch of {result.status.shape}."
+            )
+        if not np.any(result.ok):
+            raise ValueError(f"There is nothing to draw. {result.message}")
+    ax = style.axes(ax)
+    tau = np.ravel(results[0].tau)
+    for switch in np.atleast_2d(results[0].stage_end)[0, :-1]:
+        if tau.min() < switch < tau.max():
+            ax.axvline(switch, color="0.6", linewidth=0.8, zorder=0)
+    ax.set_xlabel(style.label("tau"))
+    return ax
+
+
+def _draw(
+    ax: Axes,
+    results: tuple[Result, ...],
+    attribute: str,
+    name: Callable[[tuple[int, ...]], str | None],
+    line: dict[str, Any],
+    floor: float | None,
+) -> None:
+    with_theory = any(isinstance(result, Solution) for result in results)
+    for result in results:
+        values = np.asarray(getattr(result, attribute))
+        runs = (
+            values[np.asarray(result.ok)]
+            if isinstance(result, Simulation)
+            else values[None]
+        )
+        tau = np.atleast_2d(result.tau)[0]
+        drawn = {each.get_gid() for each in ax.lines} - {None}
+        entries = [entry for entry in np.ndindex(runs.shape[2:]) if name(entry)]
+        for number, entry in enumerate(entries):
+            series = runs[:, :, *entry]
+            mean, colour = (
+                np.clip(series.mean(axis=0), floor, None),
+                style.colour(number),
+            )
+            look: dict[str, Any] = {"color": colour, "label": name(entry)}
+            if isinstance(result, Solution):
+                look |= {
+                    "linestyle": style.dash(len(drawn)),
+                    "gid": f"theory {len(drawn)}",
+                }
+                ax.plot(tau, mean, **look | line)
+                continue
+            if with_theory:
+                look["label"] = f"SGD, {len(runs)} runs" if number == 0 else None
+            look |= {"linestyle": "", "marker": style.marker(number), "markersize": 3}
+            ax.plot(tau, mean, markevery=max(1, len(tau) // 40), **look | line)
+            spread = series.std(axis=0, ddof=min(1, len(runs) - 1))
+            # On a log scale a band that reached zero would flatten the picture.
+            lower = (
+                mean - spread if floor is None else np.maximum(mean - spread, mean / 10)
+            )
+            shade = line.get("color", colour)
+            ax.fill_between(
+                tau, lower, mean + spread, color=shade, alpha=0.2, linewidth=0
+            )

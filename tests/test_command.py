@@ -1,0 +1,129 @@
+import dataclasses
+import json
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+import lora_dynamics as ld
+from lora_dynamics._command.arguments import PARAMETERS
+from lora_dynamics._command.main import main
+
+SMALL = (
+    "--K 2 --M 1 --activation linear --eta-J 0.2 --eta_h 0.2 --eta-A 0.2 --eta-D 0.2 "
+    "--source-duration 20 --target-duration 20 --init-std 0.2 --noise 0.1"
+)
+
+
+@pytest.fixture
+def command(capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    return lambda line: (main(line.split()), *capsys.readouterr())
+
+
+def test_every_parameter_has_a_flag():
+    assert list(PARAMETERS) == [
+        field.name for field in dataclasses.fields(ld.LoRAParams)
+    ]
+
+
+def test_help_does_not_load_jax():
+    program = "from lora_dynamics._command.main import main; main(['sweep', '--help'])"
+    done = subprocess.run(
+        [sys.executable, "-X", "importtime", "-c", program],
+        capture_output=True,
+        text=True,
+    )
+    assert "--similarity" in done.stdout
+    assert "lora_dynamics" in done.stderr
+    assert "jax" not in done.stderr
+
+
+def test_solve_with_a_file_that_flags_override(command, tmp_path):
+    (tmp_path / "run.toml").write_bytes(b"\xef\xbb\xbfbeta = 2\r\neta-A = 0.1\r\n")
+    status, out, _ = command(
+        "solve --config run.toml --eta-A 0.5 --json --plot e.png --out s"
+    )
+    expected = ld.solve_lora(ld.LoRAParams(beta=2, eta_A=0.5)).forgetting
+    assert status == 0
+    np.testing.assert_array_equal(json.loads(out)["forgetting"], expected)
+    np.testing.assert_array_equal(ld.load("s").forgetting, expected)
+    assert (tmp_path / "e.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_simulate(command):
+    status, out, _ = command(
+        f"simulate {SMALL} --N 50 --runs 2 --times 0:40:5 --out runs"
+    )
+    assert status == 0
+    assert f"{ld.load('runs').mean()[-1, 0]:.5g}" in out.splitlines()[-1]
+
+
+@pytest.mark.filterwarnings("default")
+def test_sweep_table_and_json_with_a_failed_point(command):
+    line = f"sweep {SMALL} --times 0:40:5 --axes beta=0.5:1.5:3 eta-D=0.2,1e12"
+    status, table, err = command(f"{line} --plot map.png")
+    assert status == 0
+    assert "3 of 6 points failed" in err
+    forgetting = json.loads(command(f"{line} --json")[1])["forgetting"]
+    assert forgetting["dims"] == ["beta", "eta_D", "tau"]
+    assert forgetting["data"][0][1][-1] is None
+    assert f"{forgetting['data'][2][0][-1]:.5g}" in table.splitlines()[5]
+
+
+def test_tune(command):
+    line = f"tune {SMALL} --adapter-init cyclic --names eta_A similarity D --steps 3"
+    status, out, _ = command(f"{line} --json --plot history.svg --out best")
+    result = json.loads(out)
+    assert status == 0
+    assert result["value"] < result["history"][0]
+    assert ld.load("best").eta_A == result["params"]["eta_A"]
+
+
+@pytest.mark.filterwarnings("default")
+def test_a_diverging_solve_prints_no_result(command):
+    status, out, err = command(f"solve {SMALL} --times 0:40:5 --eta-J 1e4")
+    assert (status, out) == (1, "")
+    assert "learning rate" in err
+
+
+@pytest.mark.parametrize(
+    ("line", "culprit"),
+    [
+        ("", "command"),
+        ("solve --similarity 2", "similarity"),
+        ("solve --beta two", "beta"),
+        ("solve --betta 2", "betta"),
+        ("solve --K 2.5", "K"),
+        ("solve --times 0:1", "times"),
+        ("solve --plot errors.docx", "plot"),
+        ("solve --out .", "out"),
+        ("solve --config missing.toml", "missing.toml"),
+        ("solve --config broken.toml", "line 1"),
+        ("solve --config unknown.toml", "betta"),
+        ("simulate --runs 0", "runs"),
+        ("sweep", "axes"),
+        ("sweep --axes beta", "NAME="),
+        ("tune --names rank", "rank"),
+        ("tune --weight 0.5 --target-error 0.1", "not both"),
+    ],
+)
+def test_bad_input_is_one_line(command, tmp_path, line, culprit):
+    (tmp_path / "broken.toml").write_text("beta = \n")
+    (tmp_path / "unknown.toml").write_text("betta = 1")
+    status, out, err = command(line)
+    assert (status, out, err.count("\n")) == (2, "", 1)
+    assert culprit in err
+
+
+def test_compiled_code_is_cached_between_runs(tmp_path):
+    environment = {
+        name: value
+        for name, value in os.environ.items()
+        if not name.startswith(("JAX", "EQX"))
+    } | {"XDG_CACHE_HOME": str(tmp_path), "HOME": str(tmp_path)}
+    program = os.path.join(os.path.dirname(sys.executable), "lora-dynamics")
+    subprocess.run([program, "solve", *SMALL.split()], env=environment, check=True)
+    assert list(tmp_path.rglob("*solve_checked*"))

@@ -1,0 +1,68 @@
+import matplotlib.pyplot as plt
+import numpy as np
+import pytest
+import xarray
+
+import lora_dynamics as ld
+
+GRID = xarray.Dataset(
+    {
+        name: (
+            ("beta", "similarity", "seed", "tau"),
+            np.random.default_rng(i).random((2, 3, 4, 5)),
+        )
+        for i, name in enumerate(["forgetting", "transfer"])
+    },
+    {"beta": [2, 1], "similarity": [0, 0.5, 1], "tau": [0, 10, 20, 30, 40]},
+)
+
+
+@pytest.fixture(autouse=True)
+def _close_figures():
+    yield
+    plt.close("all")
+
+
+def test_errors_marks_the_switch_and_bands_the_runs():
+    solution = ld.solve_lora(ld.LoRAParams())
+    runs = ld.simulate(ld.LoRAParams(N=30), runs=3)
+    _, own = plt.subplots()
+    assert ld.plot.errors(solution, runs, ax=own, log=True) is own
+    switch, A, B, dots, _ = own.lines
+    assert switch.get_xdata()[0] == 200
+    np.testing.assert_array_equal([A.get_ydata(), B.get_ydata()], solution.error.T)
+    np.testing.assert_allclose(dots.get_ydata(), runs.mean()[:, 0])
+    top = own.collections[0].get_paths()[0].vertices[:, 1].max()
+    assert top == pytest.approx((runs.mean() + runs.spread())[:, 0].max())
+    assert (own.get_xlabel(), own.get_yscale()) == (r"$\tau$", "log")
+
+
+def test_order_parameters_draws_each_entry_once():
+    solution = ld.solve_lora(ld.LoRAParams())
+    assert len(ld.plot.order_parameters(solution, block="Q").lines) == 1 + 55
+    ax = ld.plot.order_parameters(solution, block="Gamma")
+    np.testing.assert_array_equal(ax.lines[2].get_ydata(), solution.Gamma[:, 1, 0])
+    ax.figure.canvas.draw()
+
+
+def test_against_averages_seeds_and_splits_other_axes():
+    ax = ld.plot.against(GRID, tau=11)
+    assert len(ax.lines) == len(ax.collections) == 4
+    expected = GRID.transfer.sel(beta=1, tau=10).mean("seed")
+    np.testing.assert_allclose(ax.lines[3].get_ydata(), expected)
+
+
+def test_heat_map_is_sorted_and_labelled():
+    ax = ld.plot.heat_map(GRID)
+    expected = GRID.forgetting.isel(tau=-1).mean("seed")[::-1]
+    np.testing.assert_allclose(ax.collections[0].get_array(), expected)
+    assert ax.get_ylabel() == r"$\beta$"
+    with pytest.raises(ValueError, match="choose one value of beta"):
+        ld.plot.heat_map(GRID, y="seed")
+
+
+def test_history_marks_failed_and_off_target_steps():
+    history = np.array([0.5, np.nan, 0.3, 1000.2, 0.4])
+    _, best, lost = ld.plot.history(ld.Tuning(None, 0.3, history, {})).lines
+    np.testing.assert_array_equal(best.get_ydata(), [0.5, 0.5, 0.3, 0.3, 0.3])
+    np.testing.assert_array_equal(lost.get_xdata(), [1, 3])
