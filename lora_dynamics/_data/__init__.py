@@ -1,1 +1,1 @@
-"""Reading arrays from files. Nothing here depends on the rest of the library."""
+"""Reading arrays from files. Nothing here depends on the model."""

@@ -8,6 +8,8 @@ import numpy as np
 
 _DELIMITERS = "\t;|,"
 _GROUPED = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")
+# A spreadsheet's #DIV/0! or #N/A is a bad cell, and no comment.
+_COMMENT = re.compile(r"\s*#(?![A-Z/0]+[!?]|N/A)")
 _MISSING = frozenset({"", "na", "n/a", "#n/a", "null", "none", "?", "-"})
 
 Row = tuple[int, list[str]]
@@ -29,19 +31,10 @@ def read_delimited(content: bytes, name: str | None) -> np.ndarray:
     header = [cell.strip() for cell in rows[first - 1][1]] if first else []
     rows = rows[first:]
 
-    # Spreadsheets pad every row with empty cells, out to the widest one.
-    width = _filled(rows[0][1])
-    for line, cells in rows:
-        if len(cells) < width or _filled(cells) > max(width, len(rows[0][1])):
-            raise ValueError(
-                f"it is ragged or truncated: line {line} has {_filled(cells)} values, "
-                f"and line {rows[0][0]} has {width}."
-            )
-    width = max(_filled(cells) for _, cells in rows)
-    if name is not None and header.count(name) != 1:
-        raise ValueError(f"name must be one of the columns {header}; got {name!r}.")
-    columns = slice(width)
+    columns = _columns(rows, header)
     if name is not None:
+        if header.count(name) != 1:
+            raise ValueError(f"name must be one of the columns {header}; got {name!r}.")
         columns = slice(header.index(name), header.index(name) + 1)
     table = _table(rows, columns)
     return table if name is None else table[:, 0]
@@ -49,10 +42,8 @@ def read_delimited(content: bytes, name: str | None) -> np.ndarray:
 
 def _rows(text: str) -> list[Row]:
     """The lines that hold anything but a comment."""
-    lines = [
-        "" if line.lstrip().startswith("#") and not line.startswith("#N/A") else line
-        for line in io.StringIO(text, newline=None)
-    ]
+    file = io.StringIO(text, newline=None)
+    lines = ["" if _COMMENT.match(line) else line for line in file]
     # The end of the file has no titles, whose punctuation could mislead.
     numeric = (line for line in reversed(lines) if re.search(r"\d", line))
     last = re.sub(r'"[^"]*"', "x", next(numeric, "")).strip(" \n")
@@ -68,6 +59,26 @@ def _rows(text: str) -> list[Row]:
         return [(reader.line_num, cells) for cells in reader if _filled(cells)]
     except csv.Error as cause:
         raise ValueError(f"line {reader.line_num} is not valid CSV: {cause}.") from None
+
+
+def _columns(rows: list[Row], header: list[str]) -> slice:
+    """The columns in use. Spreadsheets pad a table with empty cells on either side."""
+    top_line, top = rows[0]
+    for line, cells in rows:
+        if len(cells) < _filled(top) or _filled(cells) > len(top):
+            raise ValueError(
+                f"it is ragged or truncated: line {line} has {_filled(cells)} values, "
+                f"and line {top_line} has {_filled(top)}."
+            )
+    counts_up = len(top) > 1 and top == [str(i) for i in range(len(top))]
+    if counts_up and not header and rows[1:] and all("." in x for x in rows[1][1]):
+        raise ValueError(
+            f"line {top_line} counts 0, 1, …, and could be a header or data. Start it "
+            "with # if it is a header, or write 0.0 for 0 if it is data."
+        )
+    lines = [cells for _, cells in rows] + ([header] if len(header) == len(top) else [])
+    first = min(next(i for i, x in enumerate(cells) if x.strip()) for cells in lines)
+    return slice(first, max(map(_filled, lines)))
 
 
 def _filled(cells: list[str]) -> int:
@@ -118,5 +129,5 @@ def _table_cell_by_cell(rows: list[Row], columns: slice) -> np.ndarray:
             )
         return value
 
-    wanted = range(columns.start or 0, columns.stop)
+    wanted = range(columns.start, columns.stop)
     return np.array([[read(*row, column) for column in wanted] for row in rows])

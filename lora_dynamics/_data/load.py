@@ -6,6 +6,7 @@ import os
 import zipfile
 import zlib
 from pathlib import Path
+from typing import IO
 
 import numpy as np
 
@@ -54,7 +55,14 @@ def _parse(content: bytes, name: str | None) -> np.ndarray:
         return read_delimited(content, name)
     if name is not None:
         raise ValueError(f"it holds one unnamed array, so leave out name={name!r}.")
-    return read_idx(content) if content[0] == 0 else np.load(io.BytesIO(content))
+    return read_idx(content) if content[0] == 0 else _read_npy(io.BytesIO(content))
+
+
+def _read_npy(file: IO[bytes]) -> np.ndarray:
+    try:
+        return np.lib.format.read_array(file)
+    except ValueError as cause:
+        raise ValueError(f"its array is truncated or not numeric ({cause}).") from None
 
 
 def _read_npz(content: bytes, name: str | None) -> np.ndarray:
@@ -75,7 +83,7 @@ def _read_npz(content: bytes, name: str | None) -> np.ndarray:
             raise ValueError(f"name must be one of {list(members)}; got {name!r}.")
         _require_size(members[name].file_size)
         with archive.open(members[name]) as file:
-            return np.lib.format.read_array(file)
+            return _read_npy(file)
 
 
 def _require_size(size: int) -> None:

@@ -14,7 +14,7 @@ from .._integrals.activation import Activation
 from .dense import Dense
 from .engine import Weights
 from .network import Readout, answer, hidden_fields
-from .randomness import Key, bits
+from .randomness import Key, subkey
 
 _PARTS = "X_train", "y_train", "X_test", "y_test"
 _TESTS_AT_ONCE = 256
@@ -35,7 +35,7 @@ class Dataset(Dense):
         return self.y_train[self._chosen(key)]
 
     def _chosen(self, key: Key) -> Array:
-        generator = jax.random.wrap_key_data(bits(key, 2), impl="threefry2x32")
+        generator = jax.random.wrap_key_data(subkey(key, 0), impl="threefry2x32")
         return jax.random.randint(generator, (self.block,), 0, len(self.y_train))
 
 

@@ -12,7 +12,7 @@ from .randomness import Key, normals
 
 class Dense(Engine):
     width: int = eqx.field(static=True)
-    block: ClassVar[int] = 16
+    block: ClassVar[int] = 8
 
     def place(self, factor: Array, teachers: int, key: Key) -> Array:
         frame, _ = jnp.linalg.qr(normals(key, self.width, len(factor)))

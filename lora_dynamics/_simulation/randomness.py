@@ -4,7 +4,7 @@ The generator is Threefry-2x32 (Salmon et al. 2011), as in `jax.random`. On CPU,
 runs its rounds as a loop of passes over memory; written out, they fuse into one pass.
 """
 
-from math import prod, sqrt
+from math import pi, prod
 from typing import Any
 
 import jax
@@ -24,20 +24,39 @@ def subkey(key: Key, first: Any, second: Any = 0) -> Key:
     return jnp.stack(_threefry(key[..., 0], key[..., 1], *words), axis=-1)
 
 
-def bits(key: Key, *shape: int) -> UInt32[Array, "..."]:
-    position = jnp.arange(prod(shape), dtype="uint32")
-    x, y = _threefry(key[0], key[1], jnp.zeros_like(position), position)
-    return (x ^ y).reshape(shape)
-
-
 def normals(key: Key, *shape: int) -> Array:
-    """Standard normals on 2²⁴ equally likely levels, which reach out to ±5.4.
+    """Standard normals, by the method of Box and Muller. They reach out to ±6.6.
 
     They are made in float32, which is several times faster than float64.
     """
-    level = (bits(key, *shape) >> 8).astype("int32")
-    uniform = (2 * level + (1 - 2**24)).astype("float32") * 2.0**-24
-    return (sqrt(2) * jax.lax.erf_inv(uniform)).astype(float)
+    count = prod(shape)
+    pairs = _normal_pairs(key, -(-count // 2))
+    # XLA cannot fuse across a branch. Fused, each user would make the numbers again.
+    always = jax.lax.optimization_barrier(True)
+    pairs = jax.lax.cond(always, lambda pairs: pairs, jnp.zeros_like, pairs)
+    first = np.array([[True], [False]])
+    both = jnp.where(first, pairs.real[None], pairs.imag[None]).astype(float)
+    return both.ravel()[:count].reshape(shape)
+
+
+def _normal_pairs(key: Key, count: int) -> Array:
+    """As one complex number, a pair is one result, whose shared work XLA does once."""
+    position = jnp.arange(count, dtype="uint32")
+    x, y = _threefry(key[0], key[1], jnp.zeros_like(position), position)
+    uniform = ((x >> 1).astype("int32").astype("float32") + 0.5) * 2.0**-31
+    radius = jnp.sqrt(-2 * jnp.log(uniform))
+    # The angle covers half the circle, and the bit that the radius left picks the half.
+    angle = y.astype("int32").astype("float32") * (pi * 2.0**-32)
+    across = jnp.where(x & 1 == 0, radius, -radius) * _sine(pi / 2 - jnp.abs(angle))
+    return jax.lax.complex(across, radius * _sine(angle))
+
+
+def _sine(angle: Array) -> Array:
+    """Taylor's series, good to float32 within ±π/2. XLA's sine is scalar on CPU."""
+    series = jnp.ones_like(angle)
+    for power in range(13, 1, -2):
+        series = 1 - series * (angle * angle * (1 / (power * (power - 1))))
+    return angle * series
 
 
 def _threefry(k0: Array, k1: Array, x: Array, y: Array) -> tuple[Array, Array]:

@@ -20,7 +20,7 @@ _TRIES = 7
 class Reduced(Engine):
     """The teachers' rows lie in the first coordinates, which are never rotated."""
 
-    block: ClassVar[int] = 32
+    block: ClassVar[int] = 24
 
     def place(self, factor: Array, teachers: int, key: Key) -> Array:
         triangle = _lower_triangle(jnp.roll(factor, teachers, axis=0))

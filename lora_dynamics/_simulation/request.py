@@ -79,7 +79,8 @@ def require_room(experiment: Experiment, engine: Engine, runs: int, times: int) 
     saved = 4 * (times + len(experiment.stages)) * state
     checks.require_memory(
         runs * (working + saved),
-        f"Simulating runs={runs} with K={start.K} and N={float(engine.N):g} at {times} times",
+        f"Simulating runs={runs} with K={start.K} and N={float(engine.N):g} at "
+        f"{times} times",
         "Pass fewer runs or times" + (", or use engine='reduced'." if dense else "."),
     )
 

@@ -68,15 +68,19 @@ def _block(
     kept = retention(plastic, rank, rule, N)
 
     def step(b: Array, carry: tuple) -> tuple:
-        readout, z, pushes = carry
-        readout, push = sgd_step(readout, plastic, z[b], labels[b], rule, g, N)
-        z = kept[None] * z - push[None] * overlaps[b][:, None]
-        return readout, z, pushes.at[b].set(push)
+        readout, now, z, pushes = carry
+        readout, push = sgd_step(readout, plastic, now, _row(labels, b), rule, g, N)
+        z = kept[None] * z - push[None] * _row(overlaps, b)[:, None]
+        pushes = jax.lax.dynamic_update_index_in_dim(
+            pushes, push, b, 0, allow_negative_indices=False
+        )
+        # Carrying the next fields apart lets XLA update z in place.
+        return readout, _row(z, b + 1), z, pushes
 
     z = fields[:, : K + rank].T
     readout = Readout(*_runs_last((weights.D, weights.h, weights.overlaps(N).gamma)))
-    readout, _, pushes = jax.lax.fori_loop(
-        0, count, step, (readout, z, jnp.zeros_like(z))
+    readout, *_, pushes = jax.lax.fori_loop(
+        0, count, step, (readout, z[0], z, jnp.zeros_like(z))
     )
 
     # Each push decays for the steps that follow it, and the old rows for all of them.
@@ -91,6 +95,12 @@ def _block(
         W=jax.vmap(partial(engine.compact, teachers=teachers))(W),
         D=jnp.moveaxis(readout.D, -1, 0),
         h=jnp.moveaxis(readout.h, -1, 0),
+    )
+
+
+def _row(array: Array, index: Array) -> Array:
+    return jax.lax.dynamic_index_in_dim(
+        array, index, keepdims=False, allow_negative_indices=False
     )
 
 

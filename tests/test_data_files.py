@@ -1,0 +1,109 @@
+"""The loader, on files as people save them."""
+
+import gzip
+import io
+import struct
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from hypothesis.extra.numpy import array_shapes, arrays
+
+import lora_dynamics as ld
+
+TABLE = np.array([[1.5, -2, 3], [4, 5.25, 6]])
+IDX = struct.pack(">4B2I6h", 0, 0, 0x0B, 2, 2, 3, 1, -2, 3, 400, 5, 6)
+
+
+def saved(save, *args, **kwargs):
+    file = io.BytesIO()
+    save(file, *args, **kwargs)
+    return file.getvalue()
+
+
+NPZ = saved(np.savez_compressed, X=TABLE, y=[1, 2])
+
+
+@pytest.fixture(scope="module")
+def load(tmp_path_factory):
+    path = tmp_path_factory.mktemp("data") / "file"
+
+    def write_and_load(content, name=None):
+        path.write_bytes(content.encode() if isinstance(content, str) else content)
+        return ld.load_data(path, name)
+
+    return write_and_load
+
+
+@given(
+    table=arrays(
+        float,
+        array_shapes(min_dims=2, max_dims=2),
+        elements=st.floats(allow_nan=False, allow_infinity=False),
+    ),
+    delimiter=st.sampled_from(",;\t "),
+    pack=st.sampled_from([bytes, gzip.compress]),
+)
+def test_what_numpy_saves_comes_back(load, table, delimiter, pack):
+    text = saved(np.savetxt, table, delimiter=delimiter)
+    for content in text, saved(np.save, table), saved(np.savez, table):
+        np.testing.assert_array_equal(load(pack(content)), table, strict=True)
+
+
+def test_idx(load):
+    wanted = np.array([[1, -2, 3], [400, 5, 6]], np.int16)
+    np.testing.assert_array_equal(load(gzip.compress(IDX)), wanted, strict=True)
+
+
+def test_names(load):
+    np.testing.assert_array_equal(load(NPZ, "y"), [1, 2])
+    np.testing.assert_array_equal(load("id,size\na,1\nb,2\n", "size"), [1, 2])
+    with pytest.raises(ValueError, match=r"one of the columns \['id', 'size'\]"):
+        load("id,size\na,1\n", "label")
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "\ufeffa,b,c\r\n1.5,-2,3\r\n4,5.25,6",
+        "1.5,-2,3\r4,5.25,6\r",
+        "Results, final\n\na;b;c\n1,5;-2;3\n;;\n4;5,25;6\n\n",
+        '"a","b","c"\n"1.5","−2","3"\n"4","5.25","6"\n',
+        "# made by hand\n 1.5   -2  3\n 4  5.25  6\n# end\n",
+        "a, b, c,,\n1.5, -2, 3,,\n4, 5.25, 6,,\n",
+        ",a,b,c\n,1.5,-2,3\n,4,5.25,6\n",
+    ],
+)
+def test_untidy_text_reads_as_clean_text(load, text):
+    np.testing.assert_array_equal(load(text), TABLE)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (IDX[:-1], "truncated: its IDX header promises 12 bytes.*11 follow"),
+        (IDX[:6], "truncated within its IDX header"),
+        (IDX + b"\0", "too long"),
+        (gzip.compress(IDX)[:-9], "truncated or damaged"),
+        (NPZ[:-30], "truncated or damaged"),
+        (saved(np.save, TABLE)[:-3], "truncated"),
+        (NPZ, r"name must be one of \['X', 'y'\]"),
+        (saved(np.savez, np.array([{}])), "Object arrays"),
+        ("", "no rows of numbers"),
+        ("1,2,3\n4,5\n", "ragged or truncated: line 2 has 2 values, and line 1 has 3"),
+        ("1,2,3\n4,5,6\n7", "ragged or truncated: line 3 has 1 values"),
+        ("1,2\n\n4,5,6\n", "ragged or truncated: line 3 has 3 values"),
+        ("1,,3\n4,5,6\n", "line 1, column 2 has no value"),
+        ("1,x,3\n4,5,6\n", "line 1, column 2 holds 'x'"),
+        ("1,2\n3,nan\n", "line 2, column 2 holds 'nan'"),
+        ("1,2\n#DIV/0!,4\n", "line 2, column 1 holds '#DIV/0!'"),
+        ("a,b\n1,\n2,\n", "line 2, column 2 has no value"),
+        ("0,1\n0.5,2.5\n", "could be a header or data"),
+        ("1;1,234\n2;5\n", "decimals or thousands"),
+        ("1,2".encode("utf-16"), "UTF-8"),
+    ],
+)
+def test_damage_is_named(load, content, message):
+    with pytest.raises(ValueError, match=message):
+        load(content)
