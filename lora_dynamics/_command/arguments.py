@@ -119,7 +119,27 @@ def _parser() -> argparse.ArgumentParser:
         command.add_argument("--out", metavar="PATH", help=out)
         _add(command, options)
         _add(command.add_argument_group("parameters"), PARAMETERS)
+    _add_figures(commands)
     return parser
+
+
+def _add_figures(commands: Any) -> None:
+    summary = "Make the papers' figures, each with its data."
+    add = commands.add_parser(
+        "figures", help=summary, description=summary, allow_abbrev=False
+    ).add_argument
+    add("names", nargs="*", metavar="NAME", help="which figures (all)")
+    add(
+        "--out",
+        type=Path,
+        default=Path("output/figures"),
+        metavar="DIR",
+        help="the folder to write to (%(default)s)",
+    )
+    add("--list", dest="listing", action="store_true", help="list them, and make none")
+    add(
+        "--quick", action="store_true", help="a rough draft, from fewer points and runs"
+    )
 
 
 def _add(group: Any, options: dict[str, str]) -> None:

@@ -5,6 +5,7 @@ import os
 import sys
 import warnings
 from collections.abc import Sequence
+from typing import Any
 
 from platformdirs import user_cache_path
 
@@ -15,11 +16,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         settings = parse(argv)
         _prepare_environment()
-        from . import jobs  # Imports JAX, which takes a second or two.
-
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: _say("warning", message)
-            return jobs.run(settings)
+            return _run(settings)
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
@@ -29,6 +28,18 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         _say("error", "interrupted")
         return 130
+
+
+def _run(settings: dict[str, Any]) -> int:
+    # These imports load JAX, which takes a second or two.
+    if settings["command"] == "figures":
+        from . import figures
+
+        del settings["command"]
+        return figures.run(**settings)
+    from . import jobs
+
+    return jobs.run(settings)
 
 
 def _prepare_environment() -> None:

@@ -1,0 +1,1 @@
+"""The papers' figures, computed and drawn through the public API."""

@@ -1,0 +1,49 @@
+"""What a figure is, and how one is made and stored."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import matplotlib.pyplot as plt
+import xarray
+from matplotlib.figure import Figure
+
+import lora_dynamics as ld
+
+FORMAT_VERSION = 1
+
+Data = dict[str, Any]
+"""All that a figure shows: datasets, solutions and simulations, by name."""
+
+
+class Recipe(NamedTuple):
+    source: str
+    """Where the figure is published."""
+    summary: str
+    compute: Callable[[bool], Data]
+    """Its argument is `quick`: take as little time, and as few shapes, as possible."""
+    draw: Callable[[Data], Figure]
+
+
+def make(recipe: Recipe, folder: Path, quick: bool) -> Path:
+    """Write the data into `folder`, and the picture beside it."""
+    folder.mkdir(parents=True, exist_ok=True)
+    data = recipe.compute(quick)
+    stamp = {"format_version": FORMAT_VERSION, "library_version": ld.__version__}
+    for name, item in data.items():
+        if isinstance(item, xarray.Dataset):
+            item.assign_attrs(stamp).to_netcdf(folder / f"{name}.nc", engine="scipy")
+        else:
+            ld.save(folder / f"{name}.npz", item)
+    figure, picture = recipe.draw(data), folder.with_suffix(".png")
+    note = " (quick mode: not the published settings)" if quick else ""
+    figure.suptitle(f"{recipe.source}: {recipe.summary}{note}")
+    figure.savefig(picture, dpi=130)
+    plt.close(figure)
+    return picture
+
+
+def panels(rows: int, columns: int, **options: Any) -> tuple[Figure, Any]:
+    """A figure and its axes, in panels of one size."""
+    size = (4.2 * columns, 3.2 * rows + 0.3)
+    return plt.subplots(rows, columns, figsize=size, layout="constrained", **options)
