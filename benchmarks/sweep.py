@@ -30,7 +30,8 @@ if __name__ == "__main__":
     solution = ld.solve_lora(params)
     baseline = statistics.median(euler(params, solution).seconds for _ in range(5))
     print(
-        f"baseline {baseline:.2f} s; 32 × 32 points {many:.1f} s; compiling {compiling:.1f} s"
+        f"baseline {baseline:.2f} s; 32 × 32 points {many:.1f} s; "
+        f"compiling {compiling:.1f} s"
     )
     report("baseline / one point", baseline / (many / 1024), low=40)
     report(

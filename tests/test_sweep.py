@@ -180,8 +180,11 @@ def test_two_processes_share_one_sweep(tmp_path, monkeypatch):
         "jax.distributed.initialize({0!r}, 2, {1}, coordinator_bind_address={0!r}, "
         "cluster_detection_method='deactivate', initialization_timeout=120)"
     )
-    call = f"ld.sweep(params, {AXES}, times=times, chunk_size=5, out=f'{{jax.process_index()}}')"
-    call += ".to_netcdf(f'{jax.process_index()}.nc')"
+    call = (
+        "name = str(jax.process_index())\n"
+        f"grid = ld.sweep(params, {AXES}, times=times, chunk_size=5, out=name)\n"
+        "grid.to_netcdf(name + '.nc')"
+    )
     processes = [start_script(tmp_path, setup.format(address, i), call) for i in (0, 1)]
     try:
         assert [process.wait(300) for process in processes] == [0, 0]
