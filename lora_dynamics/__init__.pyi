@@ -3,12 +3,16 @@ from ._data.load import load_data as load_data
 from ._experiment.entries import FreezeUnits as FreezeUnits
 from ._experiment.entries import MaskAdapter as MaskAdapter
 from ._experiment.entries import MergeAdapter as MergeAdapter
+from ._experiment.entries import NewAdapter as NewAdapter
 from ._experiment.entries import Perturb as Perturb
 from ._experiment.experiment import Experiment as Experiment
 from ._experiment.lora import LoRAParams as LoRAParams
 from ._experiment.one_task import committee as committee
 from ._experiment.one_task import perceptron as perceptron
+from ._experiment.schedule import Curve as Curve
+from ._experiment.sequence import sequence as sequence
 from ._experiment.stage import Stage as Stage
+from ._integrals.activation import Activation as Activation
 from ._solution.simulate import simulate as simulate
 from ._solution.simulation import Simulation as Simulation
 from ._solution.solution import Solution as Solution

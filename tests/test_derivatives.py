@@ -37,7 +37,9 @@ gradient = jax.jit(jax.grad(loss))
 
 def slope(function, step=1e-5):
     """The derivative at 0, from one side, so that it serves at the edge of a domain."""
-    return float(4 * function(step) - 3 * function(0.0) - function(2 * step)) / (2 * step)
+    return float(4 * function(step) - 3 * function(0.0) - function(2 * step)) / (
+        2 * step
+    )
 
 
 def finite_difference(params, name, direction=1.0):

@@ -165,8 +165,6 @@ def test_relu_error_is_that_of_the_weights():
     assert runs.error[0, -1, 1] == pytest.approx(
         float(np.mean(mistakes**2) / 2), rel=0.02
     )
-    with pytest.raises(ValueError, match="Use simulate for a ReLU"):
-        ld.solve(params)
 
 
 def test_theory_and_simulation_continue_from_each_other():

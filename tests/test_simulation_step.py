@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import integrate, stats
 
-from lora_dynamics._experiment.protocol import Lesson, Rule
+from lora_dynamics._experiment.rule import Lesson, Rule
 from lora_dynamics._integrals.named import ACTIVATIONS
 from lora_dynamics._simulation import randomness
 from lora_dynamics._simulation.dense import Dense
@@ -40,7 +40,11 @@ gradient = jax.jit(jax.grad(loss), static_argnums=6)
 
 
 @pytest.mark.parametrize("activation", FUNCTIONS)
-@given(seed=words, steps=st.integers(1, Dense.block), task=st.integers(0, TASKS - 1))
+@given(
+    seed=words,
+    steps=st.integers(1, Dense(jnp.asarray(N), N).steps),
+    task=st.integers(0, TASKS - 1),
+)
 def test_steps_follow_the_gradient_of_the_loss(activation, seed, steps, task):
     rng = np.random.default_rng(seed)
     shapes = (K, N), (RANK, N), (K, RANK), (TASKS, K), (TASKS * M, N), (TASKS, M)

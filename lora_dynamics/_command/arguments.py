@@ -36,6 +36,11 @@ PARAMETERS = {
     "frozen_units": "units that a mask protects (K - rank)",
     "v": "teacher heads, as [[1, 1], [-1, -1]]",
     "D": "LoRA's initial D, a K×rank matrix",
+    "replay": "probability that a target step shows task A",
+    "consolidation": "pull toward the rows at the switch: a number or a list of K",
+    "batch_size": "inputs in each step (1)",
+    "eta_beta": "learning rate of beta",
+    "adapter_decay": "decay rate of the adapter",
 }
 
 _TIMES = {"times": "save times: a,b,c or START:STOP:COUNT"}

@@ -68,6 +68,35 @@ class MergeAdapter(Entry):
         return Change(mix=jnp.pad(rows, [(0, state.rank), (0, 0)]))
 
 
+class NewAdapter(Entry):
+    """Discard the adapter for the given `D`, and A ← std·P + `overlap` J.
+
+    P is standard normal, and in the theory orthogonal to all else. From D = 0 the
+    adapter then never learns, unless a small `overlap` [rank, K] stands for the overlaps
+    of order std/√N that real rows have by chance.
+    """
+
+    D: Any = eqx.field(**real_field("D", shape=None))
+    std: Any = eqx.field(default=0, **real_field("std", checks.NON_NEGATIVE))
+    overlap: Any = eqx.field(
+        default=None, **real_field("overlap", shape=None, optional=True)
+    )
+
+    def check(self, K: int, rank: int, tasks: int) -> None:
+        checks.require_shape("D", self.D, (K, checks.integer("rank", rank, 1)))
+        if self.overlap is not None:
+            checks.require_shape("overlap", self.overlap, (rank, K))
+
+    def change(self, state: OrderParameters) -> Change:
+        K, rank = state.K, state.rank
+        overlap = jnp.zeros((rank, K)) if self.overlap is None else self.overlap
+        return Change(
+            mix=jnp.pad(jnp.concatenate([jnp.eye(K), overlap]), [(0, 0), (0, rank)]),
+            fresh=jnp.pad(jnp.full(rank, self.std), (K, 0)),
+            updates={"D": self.D},
+        )
+
+
 class _UnitChoice(Entry):
     frozen_units: int = eqx.field(**integer_field("frozen_units", 0))
     task: int = eqx.field(default=0, **integer_field("task", 0))

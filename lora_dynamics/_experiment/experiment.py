@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from .. import _checks as checks
-from .._integrals.named import ACTIVATIONS
-from .._record import Record, choice_field
+from .._integrals.named import checked_activation
+from .._record import Record
 from .._state.draw import Draw, drawn_state, seed_key
 from .._state.gram import lower_factor
 from .._state.order_parameters import OrderParameters, with_adapter
@@ -39,14 +39,14 @@ class Experiment(Model):
     Attributes:
         start: A `Draw`, or given `OrderParameters`.
         stages: A list of `Stage`.
-        activation: `"erf"` or `"linear"`, for the student and the teachers alike;
-            `simulate` also takes `"relu"`.
+        activation: `"erf"`, `"linear"`, `"relu"` or your own `Activation`, for the student
+            and the teachers alike.
     """
 
     start: Draw | OrderParameters
     stages: Any = eqx.field(converter=_stages)
-    activation: str = eqx.field(
-        default="erf", **choice_field("activation", tuple(ACTIVATIONS))
+    activation: Any = eqx.field(
+        default="erf", static=True, converter=checked_activation
     )
 
     def __check_init__(self) -> None:
@@ -59,8 +59,14 @@ class Experiment(Model):
             )
         for index, stage in enumerate(self.stages):
             checks.integer(f"stages[{index}].task", stage.task, 0, start.tasks - 1)
-            for name in ("eta_A", "eta_D") if start.rank == 0 else ():
-                if not checks.is_traced(rate := getattr(stage, name)) and rate > 0:
+            checks.integer(
+                f"stages[{index}].replay_task", stage.replay_task, 0, start.tasks - 1
+            )
+            if stage.consolidation is not None and stage.consolidation.ndim:
+                checks.require_shape("consolidation", stage.consolidation, (start.K,))
+            for name in ("eta_A", "eta_D", "eta_beta") if start.rank == 0 else ():
+                rate = getattr(stage, name)
+                if not checks.is_traced(rate) and rate:
                     raise ValueError(
                         f"stages[{index}].{name} is {rate}, but the start has no "
                         "adapter: give it a rank, or the adapter's blocks."

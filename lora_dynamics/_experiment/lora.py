@@ -6,14 +6,15 @@ import equinox as eqx
 import numpy as np
 
 from .. import _checks as checks
-from .._checks import CORRELATION, DIMENSION, NON_NEGATIVE, SEED
-from .._integrals.named import ACTIVATIONS
+from .._checks import CORRELATION, COUNT, NON_NEGATIVE, PROBABILITY, SEED
+from .._integrals.named import checked_activation
 from .._record import choice_field, integer_field, real_field
 from .._state.draw import ADAPTER_INITS, Draw, initial_D
 from .._state.order_parameters import OrderParameters, with_adapter
 from .._state.teachers import Teachers
 from .entries import FreezeUnits, MaskAdapter
 from .experiment import Experiment, Model
+from .schedule import scheduled_field
 from .stage import Stage
 
 METHODS = ("lora", "full", "sdgm", "inverse_sdgm", "masked")
@@ -23,7 +24,8 @@ class LoRAParams(Model):
     """The two-task problem. The defaults are those of the thesis's chapter 4.
 
     Sizes and choices are static. Every other number is a float leaf, which can be
-    traced, batched and differentiated, and whose change never recompiles.
+    traced, batched and differentiated, and whose change never recompiles. Each rate,
+    `beta` and `replay` may be a schedule, which runs anew in each stage; see `Stage`.
 
     Attributes:
         K, M, rank: The student's units, each teacher's units, and the adapter's rank.
@@ -31,7 +33,7 @@ class LoRAParams(Model):
             (`"full"`), A under a mask (`"sdgm"`, `"inverse_sdgm"`), or the rows of J
             that SDGM leaves plastic (`"masked"`).
         adapter_init: LoRA's start: `"zero_D"`, `"cyclic"` or `"random_D"`.
-        activation: `"erf"` or `"linear"`; `simulate` also takes `"relu"`.
+        activation: `"erf"`, `"linear"`, `"relu"` or your own `Activation`.
         similarity: The teachers' overlap V: a number that multiplies I, or [M, M].
         beta: The adapter's strength; the student's rows are J + (β/√rank) DA.
         eta_J, eta_h, eta_A, eta_D: The learning rates. Zero stops learning.
@@ -42,6 +44,12 @@ class LoRAParams(Model):
         frozen_units: How many units a mask protects; by default K − rank.
         v: The teachers' heads [task, M]; by default +1 for A and −1 for B.
         D: LoRA's initial D [K, rank], in place of the one `adapter_init` gives.
+        replay: The probability that a step of the target stage shows task A.
+        consolidation: The pull of the target stage toward the rows at the switch: a
+            number, or one for each unit.
+        batch_size: How many inputs each step averages over.
+        eta_beta: The learning rate of β, which then starts at `beta`.
+        adapter_decay: The weight decay of A, and of D unless that is a mask.
     """
 
     K: int = eqx.field(default=10, **integer_field("K", 1))
@@ -51,17 +59,17 @@ class LoRAParams(Model):
     adapter_init: str = eqx.field(
         default="zero_D", **choice_field("adapter_init", ADAPTER_INITS)
     )
-    activation: str = eqx.field(
-        default="erf", **choice_field("activation", tuple(ACTIVATIONS))
+    activation: Any = eqx.field(
+        default="erf", static=True, converter=checked_activation
     )
     similarity: Any = eqx.field(
         default=0.5, **real_field("similarity", CORRELATION, shape=None)
     )
-    beta: Any = eqx.field(default=1.0, **real_field("beta"))
-    eta_J: Any = eqx.field(default=0.9, **real_field("eta_J", NON_NEGATIVE))
-    eta_h: Any = eqx.field(default=0.9, **real_field("eta_h", NON_NEGATIVE))
-    eta_A: Any = eqx.field(default=0.9, **real_field("eta_A", NON_NEGATIVE))
-    eta_D: Any = eqx.field(default=0.9, **real_field("eta_D", NON_NEGATIVE))
+    beta: Any = eqx.field(default=1.0, **scheduled_field("beta"))
+    eta_J: Any = eqx.field(default=0.9, **scheduled_field("eta_J", NON_NEGATIVE))
+    eta_h: Any = eqx.field(default=0.9, **scheduled_field("eta_h", NON_NEGATIVE))
+    eta_A: Any = eqx.field(default=0.9, **scheduled_field("eta_A", NON_NEGATIVE))
+    eta_D: Any = eqx.field(default=0.9, **scheduled_field("eta_D", NON_NEGATIVE))
     noise: Any = eqx.field(default=0.0, **real_field("noise", NON_NEGATIVE))
     weight_decay: Any = eqx.field(
         default=0.0, **real_field("weight_decay", NON_NEGATIVE)
@@ -72,7 +80,7 @@ class LoRAParams(Model):
     target_duration: Any = eqx.field(
         default=200.0, **real_field("target_duration", NON_NEGATIVE)
     )
-    N: Any = eqx.field(default=1000, **real_field("N", DIMENSION))
+    N: Any = eqx.field(default=1000, **real_field("N", COUNT))
     seed: Any = eqx.field(default=0, **real_field("seed", SEED))
     init_std: Any = eqx.field(default=1e-3, **real_field("init_std", NON_NEGATIVE))
     head_std: Any = eqx.field(
@@ -83,12 +91,27 @@ class LoRAParams(Model):
     )
     v: Any = eqx.field(default=None, **real_field("v", shape=None, optional=True))
     D: Any = eqx.field(default=None, **real_field("D", shape=None, optional=True))
+    replay: Any = eqx.field(
+        default=None, **scheduled_field("replay", PROBABILITY, optional=True)
+    )
+    consolidation: Any = eqx.field(
+        default=None, **real_field("consolidation", NON_NEGATIVE, None, optional=True)
+    )
+    batch_size: Any = eqx.field(
+        default=None, **real_field("batch_size", COUNT, optional=True)
+    )
+    eta_beta: Any = eqx.field(
+        default=None, **scheduled_field("eta_beta", NON_NEGATIVE, optional=True)
+    )
+    adapter_decay: Any = eqx.field(
+        default=None, **real_field("adapter_decay", NON_NEGATIVE, optional=True)
+    )
 
     def __check_init__(self) -> None:
         checks.require_rows(self.K, self.rank, 2 * self.M)
         if self.frozen_units is not None:
             checks.integer("frozen_units", self.frozen_units, 0, self.K)
-        self._draw()
+        self.experiment()
 
     def experiment(self, start: OrderParameters | None = None) -> Experiment:
         """The general form, from `start` if one is given in place of the draw."""
@@ -102,6 +125,7 @@ class LoRAParams(Model):
             eta_h=self.eta_h,
             noise=self.noise,
             weight_decay=self.weight_decay,
+            batch_size=self.batch_size,
         )
         return Experiment(
             draw if start is None else self._completed(start, draw),
@@ -127,14 +151,16 @@ class LoRAParams(Model):
         if frozen is None:
             frozen = max(self.K - self.rank, 0)
         adapt = {"eta_J": 0, "weight_decay": 0, "eta_A": self.eta_A, "beta": self.beta}
+        adapt |= {"eta_beta": self.eta_beta, "decay_A": self.adapter_decay}
         methods: dict[str, dict[str, Any]] = {
             "full": {},
             "masked": {"on_entry": FreezeUnits(frozen)},
-            "lora": adapt | {"eta_D": self.eta_D},
+            "lora": adapt | {"eta_D": self.eta_D, "decay_D": self.adapter_decay},
             "sdgm": adapt | {"on_entry": MaskAdapter(frozen)},
             "inverse_sdgm": adapt | {"on_entry": MaskAdapter(frozen, inverse=True)},
         }
-        changes = methods[self.method]
+        changes = {"replay": self.replay, "consolidation": self.consolidation}
+        changes |= methods[self.method]
         return source.replace(duration=self.target_duration, task=1, **changes)
 
     def _completed(self, start: OrderParameters, draw: Draw) -> OrderParameters:

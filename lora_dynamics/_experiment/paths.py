@@ -5,12 +5,16 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import numpy as np
+
 from .._checks import Domain
 from .._record import Record
 from .._state.draw import Draw, initial_D
 from .._state.teachers import default_heads
 from .experiment import Model
 from .lora import LoRAParams
+from .schedule import Curve, Function
+from .stage import OFF
 
 
 def parameters(
@@ -19,13 +23,13 @@ def parameters(
     """The name and the field of every parameter that can be set."""
     for field in dataclasses.fields(record) if isinstance(record, Record) else ():
         name, value = prefix + field.name, getattr(record, field.name)
-        if isinstance(value, Record):
+        if field.metadata.keys() & {"domain", "static"}:
+            yield name, field
+        elif isinstance(value, Record):
             yield from parameters(value, f"{name}.")
         elif isinstance(value, tuple):
             for index, item in enumerate(value):
                 yield from parameters(item, f"{name}[{index}].")
-        elif field.metadata.keys() & {"domain", "static"}:
-            yield name, field
 
 
 def domain_of(model: Model, name: str) -> Domain | None:
@@ -52,13 +56,20 @@ def differentiable(model: Model, names: Any, argument: str) -> dict[str, Domain]
 
 
 def get(model: Model, name: str) -> Any:
-    """A parameter's value, with a default that was left as None filled in."""
+    """A parameter's value, or a curve's values. A default left as None is filled in."""
     *route, last = _route(name)
     owner: Any = model
     for step in route:
         owner = _child(owner, step)
-    if (value := _child(owner, last)) is not None:
-        return value
+    value = _child(owner, last)
+    if isinstance(value, Function):
+        raise ValueError(
+            f"{name} is a fixed function of time; give it as a Curve to vary it."
+        )
+    if value is not None:
+        return value.values if isinstance(value, Curve) else value
+    if last in OFF:
+        return np.asarray(OFF[last])
     if last == "D":
         draw = owner.experiment().start if isinstance(owner, LoRAParams) else owner
         assert isinstance(draw, Draw)
@@ -77,7 +88,8 @@ def put(model: Model, values: Mapping[str, Any]) -> Any:
 
 def _put(owner: Any, values: dict[tuple, Any]) -> Any:
     if () in values:
-        return values[()]
+        value = values[()]
+        return Curve(value) if isinstance(owner, Curve) and np.ndim(value) else value
     changes = {
         step: _put(
             _child(owner, step),

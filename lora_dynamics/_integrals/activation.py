@@ -66,20 +66,25 @@ class Activation(eqx.Module):
         self, C: Float[Array, "n n"], c: Float[Array, " n"], noise: Array, K: int
     ) -> Float[Array, "K K"]:
         """⟨g'(u_i) g'(u_j) (Δ² + noise²)⟩ for the student's units i and j."""
-        a, b = np.indices(C.shape)
+        a, b = np.triu_indices(len(c))
+        weights = c[a] * c[b] * jnp.asarray(2 - (a == b), c.dtype)
 
         @jax.checkpoint  # pyright: ignore[reportPrivateImportUsage]
         def one_pair(ij: Array) -> Array:
-            table = jnp.stack(jnp.broadcast_arrays(ij[0], ij[1], a, b))
+            table = jnp.stack(jnp.broadcast_arrays(ij[0], ij[1], a, b))[:, None]
             label_noise = noise**2 * self.J2(C[ij[:, None], ij[None]])
-            return c @ _tabulate(self.I4, C, table) @ c + label_noise
+            return _tabulate(self.I4, C, table)[0] @ weights + label_noise
 
         pairs = jnp.stack(np.triu_indices(K), axis=1)
-        batch = max(1, _KERNELS_AT_ONCE // C.size)
-        return jax.lax.map(one_pair, pairs, batch_size=batch)[pair_index(K)]
+        batch = max(1, _KERNELS_AT_ONCE // len(a))
+        # Whole batches only: a remainder would compile the kernel a second time.
+        batches = -(-len(pairs) // batch)
+        size = -(-len(pairs) // batches)
+        padded = jnp.pad(pairs, [(0, batches * size - len(pairs)), (0, 0)])
+        return jax.lax.map(one_pair, padded, batch_size=size)[pair_index(K)]
 
 
-_KERNELS_AT_ONCE = 2**16
+_KERNELS_AT_ONCE = 2**13
 
 
 def diagonal(C: Float[Array, "n n"]) -> Float[Array, " n"]:

@@ -9,11 +9,11 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from .. import _checks as checks
-from .._experiment.protocol import Lesson
+from .._experiment.rule import Lesson
 from .._integrals.activation import Activation
 from .dense import Dense
 from .engine import Weights
-from .network import Readout, answer, hidden_fields
+from .network import answer, hidden_fields
 from .randomness import Key, subkey
 
 _PARTS = "X_train", "y_train", "X_test", "y_test"
@@ -44,13 +44,12 @@ def held_out_error(
     weights: Weights, task: int, data: Dataset, g: Activation
 ) -> Float[Array, " runs"]:
     """½⟨Δ²⟩ over the test set."""
-    D, h = jnp.moveaxis(weights.D, 0, -1), jnp.moveaxis(weights.h, 0, -1)
-    readout = Readout(D, h, weights.overlaps(data.N).gamma)
+    readout = weights.readout()
 
     def loss(example: tuple[Array, Array]) -> Array:
         x, y = example
         u = hidden_fields(readout, (weights.W @ x).T / jnp.sqrt(data.N))
-        return (answer(h[task], g(u)) - y) ** 2 / 2
+        return (answer(readout.h[task], g(u)) - y) ** 2 / 2
 
     examples = data.X_test, data.y_test
     return jax.lax.map(loss, examples, batch_size=_TESTS_AT_ONCE).mean(0)

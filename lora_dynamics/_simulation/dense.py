@@ -1,7 +1,5 @@
 """SGD on real weights, in all N dimensions."""
 
-from typing import ClassVar
-
 import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array
@@ -12,7 +10,7 @@ from .randomness import Key, normals
 
 class Dense(Engine):
     width: int = eqx.field(static=True)
-    block: ClassVar[int] = 8
+    steps: int = eqx.field(static=True, kw_only=True, default=8)
 
     def place(self, factor: Array, teachers: int, key: Key) -> Array:
         frame, _ = jnp.linalg.qr(normals(key, self.width, len(factor)))

@@ -1,15 +1,20 @@
 """The runs through a sequence of stages, in calls short enough to interrupt."""
 
+import dataclasses
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import jax
 import numpy as np
 
-from .._experiment.protocol import Protocol, pick
+from .._experiment.protocol import Protocol
+from .._experiment.rule import Rule
 from .._experiment.stage import Stage
 from .._experiment.times import Clock
+from .._experiment.trees import pick
 from .._integrals.activation import Activation
+from .anchors import with_anchors, without_anchors
 from .engine import Engine, Weights
 from .randomness import Key, subkey
 from .training import enter, train
@@ -24,9 +29,11 @@ _stage_keys = jax.jit(jax.vmap(subkey, in_axes=(0, None)))
 
 
 class Leg(NamedTuple):
-    """One stage: its engine, and the steps after which to look, the last included."""
+    """One stage: its engines, and the steps after which to look, the last included."""
 
+    stage: Stage
     engine: Engine
+    replayed: Engine | None
     stops: Sequence[int]
 
 
@@ -37,12 +44,25 @@ def legs_of(
     fraction, saved_in = np.asarray(clock.fraction, float), np.asarray(clock.stage)
     legs = []
     for index, stage in enumerate(stages):
-        engine = engines[stage.task]
+        engine = fitted(engines[stage.task], stage)
+        replayed = (
+            None if stage.replay is None else fitted(engines[stage.replay_task], stage)
+        )
         steps = float(stage.duration) * float(engine.N)
         # The nudge settles ties, which rounding in the fraction would settle at random.
         stops = np.append(fraction[saved_in == index], 1) * steps * (1 + 1e-13)
-        legs.append(Leg(engine, np.rint(stops).astype(np.int64).tolist()))
+        legs.append(
+            Leg(stage, engine, replayed, np.rint(stops).astype(np.int64).tolist())
+        )
     return legs
+
+
+def fitted(engine: Engine, stage: Stage) -> Engine:
+    """`engine` with blocks of about its usual number of inputs, in whole mini-batches."""
+    size = 1 if stage.batch_size is None else int(stage.batch_size)
+    # The pull depends on the rows, which are up to date only between blocks.
+    steps = max(1, engine.steps // size) if stage.consolidation is None else 1
+    return dataclasses.replace(engine, steps=steps, batch_size=size)
 
 
 def follow(
@@ -59,24 +79,42 @@ def follow(
     side trip that is then dropped, so the stops have no effect on the runs.
     """
     rules = jax.device_get(protocol.rules)
-    blocks_per_call = max(1, _WORK_PER_CALL // (weights.W.size * legs[0].engine.block))
-    for stage, (engine, stops) in enumerate(legs):
-        own_keys, rule = jax.device_put((_stage_keys(keys, stage), pick(rules, stage)))
-        weights = seen = enter(weights, own_keys, protocol, stage, engine)
+    for index, (stage, engine, replayed, stops) in enumerate(legs):
+        own_keys, rule = jax.device_put((_stage_keys(keys, index), pick(rules, index)))
+        weights = seen = enter(weights, own_keys, protocol, index, engine)
+        if stage.consolidation is None:
+            rule = rule._replace(consolidation=None)
+        else:
+            weights = with_anchors(weights, engine)
+        steps = partial(train, rule=rule, engine=engine, g=g, replayed=replayed)
+        blocks_per_call = max(
+            1, _WORK_PER_CALL // (weights.W.size * max(engine.block, 8))
+        )
         done = 0
         for stop in stops:
-            blocks, rest = divmod(stop, engine.block)
+            blocks, rest = divmod(stop, engine.steps)
             while done < blocks:
                 count = min(blocks - done, blocks_per_call)
-                span = np.uint32(done), np.int32(count * engine.block)
-                weights = train(weights, own_keys, *span, rule, engine, g)
+                weights = steps(
+                    weights, own_keys, np.uint32(done), np.int32(count * engine.steps)
+                )
                 weights.W.block_until_ready()
-                report(count * engine.block)
+                report(count * engine.steps)
                 done += count
-            seen = weights
-            if rest:
-                span = np.uint32(done), np.int32(rest)
-                seen = train(weights, own_keys, *span, rule, engine, g)
+            seen = (
+                steps(weights, own_keys, np.uint32(done), np.int32(rest))
+                if rest
+                else weights
+            )
+            if rule.consolidation is not None:
+                seen = without_anchors(seen, engine)
+            if rule.beta_shift is not None:
+                seen = _with_scheduled_beta(seen, rule, stop / max(stops[-1], 1))
             yield seen
         weights = seen
-        report(stops[-1] % engine.block)
+        report(stops[-1] % engine.steps)
+
+
+@jax.jit
+def _with_scheduled_beta(weights: Weights, rule: Rule, fraction: float) -> Weights:
+    return weights._replace(beta=weights.beta + rule.at(fraction).beta_shift)  # pyright: ignore[reportArgumentType, reportOperatorIssue]

@@ -1,16 +1,16 @@
 """The state of a run, and what an engine must do with it."""
 
 import abc
-from typing import ClassVar, NamedTuple
+from typing import NamedTuple
 
 import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from .._experiment.protocol import Lesson
+from .._experiment.rule import Lesson
 from .._integrals.activation import Activation
 from .._state.order_parameters import OrderParameters
-from .network import answer
+from .network import Readout, answer
 from .randomness import Key
 
 
@@ -27,13 +27,29 @@ class Weights(NamedTuple):
     def overlaps(self, N: Array) -> OrderParameters:
         return OrderParameters(self.W @ self.W.mT / N, *self[1:])
 
+    def readout(self) -> Readout:
+        """That of a batch of runs, with the runs last."""
+        gamma = self.beta / max(self.D.shape[-1], 1) ** 0.5
+        return Readout(jnp.moveaxis(self.D, 0, -1), jnp.moveaxis(self.h, 0, -1), gamma)
+
+    def with_readout(self, readout: Readout, learnt_beta: bool) -> "Weights":
+        D, h = jnp.moveaxis(readout.D, -1, 0), jnp.moveaxis(readout.h, -1, 0)
+        beta = readout.gamma * max(D.shape[-1], 1) ** 0.5
+        return self._replace(D=D, h=h, beta=beta if learnt_beta else self.beta)
+
 
 class Engine(eqx.Module):
     """The coordinates in which one run holds its rows and meets its inputs."""
 
     N: Array
-    block: ClassVar[int]
-    """How many inputs are drawn at once."""
+    steps: int = eqx.field(static=True, kw_only=True)
+    """How many steps make a block, whose inputs are drawn at once."""
+    batch_size: int = eqx.field(static=True, kw_only=True, default=1)
+
+    @property
+    def block(self) -> int:
+        """How many inputs a block has."""
+        return self.steps * self.batch_size
 
     @abc.abstractmethod
     def place(self, factor: Float[Array, "n n"], teachers: int, key: Key) -> Array:

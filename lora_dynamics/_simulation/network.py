@@ -5,6 +5,7 @@ u = z_J + γ D z_A, its mistake is Δ = h·g(u) − label, and δ_i = Δ h_i g'(
 
     J −= (η_J/√N) δ ξᵀ + (wd/N) J        h −= (η_h/N) Δ g(u)
     A −= (η_A/√N) γ Dᵀδ ξᵀ               D −= (η_D/N) γ δ z_Aᵀ
+    β −= (η_β/N) δᵀD z_A/√r
 
 Every array here has the batch as its last axis, along which XLA vectorises.
 """
@@ -15,7 +16,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from .._experiment.protocol import Rule
+from .._experiment.rule import Rule
 from .._integrals.activation import Activation
 
 _LONGEST_UNROLLED_SUM = 32
@@ -33,21 +34,24 @@ def hidden_fields(
     readout: Readout, z: Float[Array, "K+rank batch"]
 ) -> Float[Array, "K batch"]:
     K = len(readout.D)
-    return z[:K] + readout.gamma[None] * _total(readout.D * z[None, K:], axis=1)
+    return z[:K] + readout.gamma[None] * total(readout.D * z[None, K:], axis=1)
 
 
 def answer(
     head: Float[Array, "units batch"], activity: Float[Array, "units batch"]
 ) -> Float[Array, " batch"]:
     """The output of a student or a teacher, given g of its units' fields."""
-    return _total(head * activity)
+    return total(head * activity)
 
 
 def retention(
     plastic: Float[Array, "K batch"], rank: int, rule: Rule, N: Array
 ) -> Float[Array, "K+rank batch"]:
     """The share of each row that weight decay leaves in one step."""
-    return 1 - rule.weight_decay / N * jnp.pad(plastic, [(0, rank), (0, 0)])
+    of_A = jnp.full(
+        (rank, plastic.shape[1]), 0.0 if rule.decay_A is None else rule.decay_A
+    )
+    return 1 - jnp.concatenate([rule.weight_decay * plastic, of_A]) / N
 
 
 def sgd_step(
@@ -55,26 +59,44 @@ def sgd_step(
     plastic: Float[Array, "K batch"],
     z: Float[Array, "K+rank batch"],
     label: Float[Array, " batch"],
+    shown: Float[Array, "task #batch"],
     rule: Rule,
     g: Activation,
     N: Array,
 ) -> tuple[Readout, Float[Array, "K+rank batch"]]:
-    """The new readout, and the push in [J; A] ← retention [J; A] − push ξᵀ/√N."""
-    D, h, γ = readout
-    shown = rule.lesson.head[:, None, None]
-    head, u = _total(shown * h), hidden_fields(readout, z)
+    """The new readout, and the push in [J; A] ← retention [J; A] − push ξᵀ/√N.
+
+    `shown` is one-hot: the task that the input belongs to.
+    """
+    head, u = total(shown[:, None] * readout.h), hidden_fields(readout, z)
     activity, slope = jax.jvp(g, (u,), (jnp.ones_like(u),))
     Δ = (answer(head, activity) - label)[None]
-    δ = Δ * head * slope
-    γδ = (γ[None] * δ)[:, None]
-
-    push = jnp.concatenate([rule.eta_J * plastic * δ, rule.eta_A * _total(D * γδ)])
-    D -= rule.eta_D / N * γδ * z[None, len(D) :]
-    h -= rule.eta_h / N * shown * (Δ * activity)[None]
+    (D, h, γ), push = backpropagate(readout, plastic, z, Δ * head * slope, rule, N)
+    if rule.decay_D is not None:
+        D -= rule.decay_D / N * readout.D
+    h -= rule.eta_h / N * shown[:, None] * (Δ * activity)[None]
     return Readout(D, h, γ), push
 
 
-def _total(terms: Array, axis: int = 0) -> Array:
+def backpropagate(
+    readout: Readout,
+    plastic: Float[Array, "K batch"],
+    z: Float[Array, "K+rank batch"],
+    δ: Float[Array, "K batch"],
+    rule: Rule,
+    N: Array,
+) -> tuple[Readout, Float[Array, "K+rank batch"]]:
+    """The step of all that lies below the units, where the loss has the slopes δ."""
+    D, h, γ = readout
+    (K, rank, _), γδ = D.shape, (γ[None] * δ)[:, None]
+    push = jnp.concatenate([rule.eta_J * plastic * δ, rule.eta_A * total(D * γδ)])
+    if rule.eta_beta is not None:
+        slope = total(δ * total(D * z[None, K:], axis=1))
+        γ -= rule.eta_beta / (N * max(rank, 1)) * slope
+    return Readout(D - rule.eta_D / N * γδ * z[None, K:], h, γ), push
+
+
+def total(terms: Array, axis: int = 0) -> Array:
     """A sum, written out when short: XLA does not vectorise one over a major axis."""
     if 0 < terms.shape[axis] <= _LONGEST_UNROLLED_SUM:
         first, *rest = jnp.unstack(terms, axis=axis)

@@ -5,8 +5,7 @@ the rows are held in n coordinates of their own span, each input of a block open
 more, and a rotation brings the rows back to n coordinates when the block is over.
 """
 
-from typing import ClassVar
-
+import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array
 
@@ -20,7 +19,7 @@ _TRIES = 7
 class Reduced(Engine):
     """The teachers' rows lie in the first coordinates, which are never rotated."""
 
-    block: ClassVar[int] = 24
+    steps: int = eqx.field(static=True, kw_only=True, default=24)
 
     def place(self, factor: Array, teachers: int, key: Key) -> Array:
         triangle = _lower_triangle(jnp.roll(factor, teachers, axis=0))
@@ -44,6 +43,7 @@ class Reduced(Engine):
         return jnp.sqrt(chi_squared(pool, jnp.maximum(dimensions, 2)))
 
     def compact(self, W: Array, teachers: int) -> Array:
+        W = jnp.pad(W, [(0, 0), (0, max(len(W) - W.shape[1], 0))])
         triangle = _lower_triangle(W[:-teachers, teachers:])
         own = jnp.pad(triangle, [(0, teachers), (0, 0)])
         return jnp.concatenate([W[:, :teachers], own], axis=1)

@@ -9,7 +9,7 @@ from .._experiment.experiment import Experiment
 from .._state.draw import Draw
 from .dataset import checked_datasets
 from .dense import Dense
-from .driver import MAX_STEPS
+from .driver import MAX_STEPS, fitted
 from .engine import Engine
 from .reduced import Reduced
 
@@ -40,7 +40,7 @@ def _gaussian(experiment: Experiment, name: str | None, N: Any) -> Engine:
         raise ValueError(
             "N must be given: order parameters do not say in which dimension to simulate."
         )
-    N = checks.real("N", N, checks.DIMENSION)
+    N = checks.real("N", N, checks.COUNT)
     if (rows := _rows(experiment)) >= N:
         raise ValueError(
             f"N must exceed the {rows} rows of the student, the adapter and the "
@@ -72,19 +72,22 @@ def _on_data(
 
 def require_room(experiment: Experiment, engine: Engine, runs: int, times: int) -> None:
     start, rows = experiment.start, _rows(experiment)
+    block = max(fitted(engine, stage).block for stage in experiment.stages)
     dense = isinstance(engine, Dense)
-    width = engine.width if dense else rows + 2 * engine.block
+    width = engine.width if dense else rows + 2 * block
     state = rows**2 + start.K * (start.rank + start.tasks + 1)
-    working = (6 * rows + 2 * engine.block) * width
+    working = (6 * rows + 2 * block) * width + block**2 * (2 + rows)
     saved = 4 * (times + len(experiment.stages)) * state
     checks.require_memory(
         runs * (working + saved),
         f"Simulating runs={runs} with K={start.K} and N={float(engine.N):g} at "
         f"{times} times",
-        "Pass fewer runs or times" + (", or use engine='reduced'." if dense else "."),
+        "Pass fewer runs or times, or a smaller batch_size"
+        + (", or use engine='reduced'." if dense else "."),
     )
 
 
 def _rows(experiment: Experiment) -> int:
     start = experiment.start
-    return start.K + start.rank + start.tasks * start.M
+    anchored = any(stage.consolidation is not None for stage in experiment.stages)
+    return start.K * (1 + anchored) + start.rank + start.tasks * start.M

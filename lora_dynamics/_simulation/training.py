@@ -1,17 +1,22 @@
 """What happens to a batch of runs: steps of SGD, and the entries of a stage."""
 
+from collections.abc import Callable
 from functools import partial
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array
 
 from .._experiment.entries import Entry
-from .._experiment.protocol import Protocol, Rule
+from .._experiment.protocol import Protocol
+from .._experiment.rule import Rule
 from .._integrals.activation import Activation
+from .anchors import consolidated
 from .engine import Engine, Weights, widened
-from .network import Readout, retention, sgd_step
-from .randomness import Key, normals, subkey
+from .examples import Examples, draw_examples
+from .network import retention, sgd_step, total
+from .randomness import Key, subkey
 
 _INPUTS, _NOISE, _ENTRIES = range(3)
 
@@ -25,11 +30,12 @@ def train(
     rule: Rule,
     engine: Engine,
     g: Activation,
+    replayed: Engine | None = None,
 ) -> Weights:
     """Make `steps` steps, from the start of block `first_block` of a stage."""
 
     def one_block(block: Array, weights: Weights) -> Weights:
-        count = jnp.minimum(steps - block * engine.block, engine.block)
+        count = jnp.minimum(steps - block * engine.steps, engine.steps)
         streams = jnp.array([[_INPUTS], [_NOISE]])
         shape = (2, len(keys))
         for_inputs, for_noise = subkey(
@@ -37,70 +43,102 @@ def train(
             jnp.broadcast_to(streams, shape),
             first_block + block,
         )
-        return _block(weights, for_inputs, for_noise, count, rule, engine, g)
+        first_step = (first_block + block).astype(float) * engine.steps
 
-    return jax.lax.fori_loop(0, -(-steps // engine.block), one_block, weights)
+        def rule_at(step: Array) -> Rule:
+            return rule.at(
+                (first_step + step.astype(float)) / (rule.duration * engine.N)
+            )
+
+        examples = draw_examples(
+            weights, for_inputs, for_noise, rule_at, engine, replayed, g
+        )
+        return _block(weights, examples, count, rule_at, engine, g)
+
+    return jax.lax.fori_loop(0, -(-steps // engine.steps), one_block, weights)
 
 
 def _block(
     weights: Weights,
-    for_inputs: Key,
-    for_noise: Key,
+    examples: Examples,
     count: Array,
-    rule: Rule,
+    rule_at: Callable[[Array], Rule],
     engine: Engine,
     g: Activation,
 ) -> Weights:
-    """SGD on the first `count` inputs of a block.
+    """SGD on the first `count` steps of a block.
 
-    A step adds a multiple of its input to each row, and so changes the fields of the
-    later inputs by a multiple of their overlaps with it. The steps follow only those
+    A step adds a multiple of its inputs to each row, and so changes the fields of the
+    later inputs by a multiple of their overlaps with them. The steps follow only those
     fields, and the rows take all their pushes at the end, in one matrix product.
     """
     W, N, (K, rank) = weights.W, engine.N, weights.D.shape[1:]
-    X = jax.vmap(engine.inputs)(for_inputs, W)
-    fields = W @ X[..., : W.shape[2]].mT / jnp.sqrt(N)
-    labels = jax.vmap(partial(engine.labels, lesson=rule.lesson, g=g))(
-        for_inputs, fields[:, K + rank :]
+    X, size, first = examples.X, engine.batch_size, rule_at(jnp.array(0))
+    overlaps, labels, plastic = _runs_last(
+        (X @ X.mT / N, examples.labels, weights.plastic)
     )
-    labels += rule.noise * jax.vmap(lambda key: normals(key, engine.block))(for_noise)
-    overlaps, labels, plastic = _runs_last((X @ X.mT / N, labels, weights.plastic))
-    kept = retention(plastic, rank, rule, N)
+    kept = retention(plastic, rank, first, N)
 
     def step(b: Array, carry: tuple) -> tuple:
         readout, now, z, pushes = carry
-        readout, push = sgd_step(readout, plastic, now, _row(labels, b), rule, g, N)
-        z = kept[None] * z - push[None] * _row(overlaps, b)[:, None]
-        pushes = jax.lax.dynamic_update_index_in_dim(
-            pushes, push, b, 0, allow_negative_indices=False
+        rule = rule_at(b)
+        shift = 0 if rule.beta_shift is None else rule.beta_shift / max(rank, 1) ** 0.5
+        shifted = readout._replace(gamma=readout.gamma + shift)
+        shown = (
+            examples.shown[0] if rule.replay is None else _rows(examples.shown, b, 1)[0]
+        )
+        each = jax.vmap(
+            lambda z, label: sgd_step(shifted, plastic, z, label, shown, rule, g, N)
+        )
+        readouts, push = each(now, _rows(labels, b, size))
+        readout, push = jax.tree.map(lambda x: x.mean(0), readouts), push / size
+        z = kept[None] * z - total(push[:, None] * _rows(overlaps, b, size)[:, :, None])
+        pushes = jax.lax.dynamic_update_slice_in_dim(
+            pushes, push, b * size, 0, allow_negative_indices=False
         )
         # Carrying the next fields apart lets XLA update z in place.
-        return readout, _row(z, b + 1), z, pushes
+        return (
+            readout._replace(gamma=readout.gamma - shift),
+            _rows(z, b + 1, size),
+            z,
+            pushes,
+        )
 
-    z = fields[:, : K + rank].T
-    readout = Readout(*_runs_last((weights.D, weights.h, weights.overlaps(N).gamma)))
+    z = examples.fields[:, : K + rank].T
     readout, *_, pushes = jax.lax.fori_loop(
-        0, count, step, (readout, z[0], z, jnp.zeros_like(z))
+        0, count, step, (weights.readout(), z[:size], z, jnp.zeros_like(z))
     )
 
     # Each push decays for the steps that follow it, and the old rows for all of them.
-    later = jnp.maximum(count - jnp.arange(engine.block + 1, dtype=count.dtype), 0)
-    decay = (1 - rule.weight_decay / N) ** later.astype(float)
-    decays = jnp.pad(weights.plastic, [(0, 0), (0, W.shape[1] - K)])[..., None]
-    decay = jnp.where(decays > 0, decay[None, None], 1)
-    teachers = W.shape[1] - K - rank
-    pushes = jnp.pad(pushes.T, [(0, 0), (0, teachers), (0, 0)]) * decay[..., 1:]
-    W = decay[..., :1] * jax.vmap(widened)(W, X) - (pushes / jnp.sqrt(N)) @ X
-    return weights._replace(
-        W=jax.vmap(partial(engine.compact, teachers=teachers))(W),
-        D=jnp.moveaxis(readout.D, -1, 0),
-        h=jnp.moveaxis(readout.h, -1, 0),
+    later = np.append(0, 1 + np.arange(engine.block) // size).astype(count.dtype)
+    constant_rows = [(0, 0), (0, W.shape[1] - K - rank), (0, 0)]
+    decay = jnp.pad(kept.T[..., None], constant_rows, constant_values=1)
+    decay = _powers(decay, jnp.maximum(count - later, 0), engine.steps)
+    pushes = jnp.pad(pushes.T, constant_rows) * decay[..., 1:]
+    W = decay[..., :1] * W
+    after = weights.with_readout(
+        readout, learnt_beta=first.eta_beta is not None
+    )._replace(W=W)
+    if first.consolidation is not None:
+        after = consolidated(after, weights, first, N)
+    W = jax.vmap(widened)(after.W, X) - (pushes / jnp.sqrt(N)) @ X
+    return after._replace(
+        W=jax.vmap(partial(engine.compact, teachers=weights.v[0].size))(W)
     )
 
 
-def _row(array: Array, index: Array) -> Array:
-    return jax.lax.dynamic_index_in_dim(
-        array, index, keepdims=False, allow_negative_indices=False
+def _powers(base: Array, exponents: Array, largest: int) -> Array:
+    """`base ** exponents` by squaring, which XLA vectorises as it does not `pow`."""
+    result = jnp.ones((*base.shape[:-1], len(exponents)))
+    for bit in range(largest.bit_length()):
+        result *= jnp.where((exponents >> bit & 1 > 0)[None, None], base, 1)
+        base *= base
+    return result
+
+
+def _rows(array: Array, step: Array, size: int) -> Array:
+    return jax.lax.dynamic_slice_in_dim(
+        array, step * size, size, allow_negative_indices=False
     )
 
 

@@ -30,6 +30,7 @@ class Result(Overlaps):
     log_transfer: Float[Array, "*batch time"]
     stage_end: Float[Array, "*batch stage"]
     stage_error: Float[Array, "*batch stage task"]
+    forgetting_matrix: Float[Array, "*batch stage task"]
     status: Int[Array, "*batch"]
 
     @property
@@ -77,11 +78,23 @@ def measures(
     return {
         "error": error,
         "stage_error": stage_error,
+        "forgetting_matrix": stage_error
+        - jnp.take_along_axis(
+            stage_error, _last_trained(tasks, error.shape[1]), axis=0
+        ),
         "forgetting": rise[:, source],
         "transfer": 0 - rise[:, target],
         "log_forgetting": log_rise[:, source],
         "log_transfer": 0 - log_rise[:, target],
     }
+
+
+def _last_trained(tasks: list[int], count: int) -> np.ndarray:
+    """[stage, task]: the latest stage so far on that task, or else the stage itself."""
+    stage = np.arange(len(tasks))[:, None]
+    shown = np.array(tasks)[:, None] == np.arange(count)
+    latest = np.maximum.accumulate(np.where(shown, stage, -1))
+    return np.where(latest < 0, stage, latest)
 
 
 def stage_ends(stages: Sequence[Stage]) -> Array:

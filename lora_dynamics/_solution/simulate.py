@@ -13,11 +13,12 @@ from tqdm.auto import tqdm
 from .. import _checks as checks
 from .._experiment.experiment import Experiment, Model
 from .._experiment.lora import LoRAParams
-from .._experiment.protocol import Protocol, lessons, protocol_of
+from .._experiment.protocol import Protocol, protocol_of
+from .._experiment.rule import lessons
 from .._experiment.stage import Stage
 from .._experiment.times import Clock, checked_times, clock_of, count_times
 from .._integrals.activation import Activation
-from .._integrals.named import ACTIVATIONS
+from .._integrals.named import activation_of
 from .._simulation.dataset import Dataset, held_out_error
 from .._simulation.dense import Dense
 from .._simulation.driver import follow, legs_of
@@ -108,7 +109,7 @@ def _run(
     independent: bool,
     progress: bool,
 ) -> Simulation:
-    g, N = ACTIVATIONS[experiment.activation], engines[0].N
+    g, N = activation_of(experiment.activation), engines[0].N
     weights, keys, teachers = begin(
         experiment.start, seed, engines[0], runs, independent
     )
@@ -137,7 +138,8 @@ def _plan(
     experiment: Experiment, times: Array | None, teachers: Array, weights: Weights
 ) -> tuple[Protocol, Clock]:
     every_lesson = lessons(teachers, weights.v[0])
-    return protocol_of(experiment.stages, every_lesson), clock_of(times, experiment)
+    protocol = protocol_of(experiment.stages, every_lesson, experiment.start.K)
+    return protocol, clock_of(times, experiment)
 
 
 @jax.jit

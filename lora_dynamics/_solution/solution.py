@@ -20,6 +20,8 @@ class Solution(Result):
         Q_adapted, R_adapted, U_adapted: Q, R and U with J + γDA in place of J.
         D, h, beta: The adapter's D, the heads [time, task, K], and the strength in use.
         stage_end, stage_error: When each stage ends, and the errors [stage, task] then.
+        forgetting_matrix: [stage, task]: how far each task's error, at the end of each
+            stage, has risen since the task was last trained; 0 before its first stage.
         status, ok, message: How the solve ended. If it failed, all but the times is NaN.
         steps: The solver's steps, rejected ones included.
     """

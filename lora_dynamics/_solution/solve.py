@@ -11,9 +11,11 @@ from jaxtyping import Array
 from .. import _checks as checks
 from .._experiment.experiment import Experiment, Model, initial_state
 from .._experiment.lora import LoRAParams
-from .._experiment.protocol import lessons, pick, protocol_of
+from .._experiment.protocol import protocol_of
+from .._experiment.rule import lessons
 from .._experiment.times import Clock, checked_times, clock_of, count_times
-from .._integrals.named import ACTIVATIONS
+from .._experiment.trees import pick
+from .._integrals.named import activation_of
 from .._state.order_parameters import OrderParameters, mix_rows
 from .._status import Status
 from .._theory.equations import error
@@ -153,11 +155,13 @@ def _follow(
     times: Array | None,
     accuracy: Accuracy,
 ) -> Trajectory:
-    protocol = protocol_of(experiment.stages[first:], lessons(teachers, start.v))
+    protocol = protocol_of(
+        experiment.stages[first:], lessons(teachers, start.v), start.K
+    )
     # A gradient in β has no need to go back through the source stage.
     own = jnp.stack([varies(stage) for stage in experiment.stages])
     varied = jnp.cumsum(own)[first:] + varies((experiment.start, times))
-    g = ACTIVATIONS[experiment.activation]
+    g = activation_of(experiment.activation)
     clock = clock._replace(stage=clock.stage - first)
     return follow(start, protocol, clock, g, accuracy, varied)
 
@@ -167,7 +171,7 @@ def measure(
 ) -> Solution:
     """The solution that `trajectory`, which is in the teachers' basis, stands for."""
     saved, ends, status, steps = trajectory
-    g = ACTIVATIONS[experiment.activation]
+    g = activation_of(experiment.activation)
 
     @jax.vmap
     def errors(state: OrderParameters) -> Array:

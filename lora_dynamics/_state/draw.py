@@ -44,7 +44,7 @@ class Draw(Record):
     adapter_init: str = eqx.field(
         default="zero_D", **choice_field("adapter_init", ADAPTER_INITS)
     )
-    N: Any = eqx.field(default=1000, **real_field("N", checks.DIMENSION))
+    N: Any = eqx.field(default=1000, **real_field("N", checks.COUNT))
     seed: Any = eqx.field(default=0, **real_field("seed", checks.SEED))
     init_std: Any = eqx.field(
         default=1e-3, **real_field("init_std", checks.NON_NEGATIVE)

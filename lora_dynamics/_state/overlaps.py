@@ -46,7 +46,8 @@ class Overlaps(eqx.Module):
     def student(self) -> Float[Array, "*batch K n"]:
         """[I, γD, 0]: the student's rows J + γDA as combinations of the rows of W."""
         scaled = self.gamma[..., None, None] * self.D
-        padding = [(0, 0)] * (scaled.ndim - 1) + [(self.K, self.tasks * self.M)]
+        others = self.gram.shape[-1] - self.K - self.rank
+        padding = [(0, 0)] * (scaled.ndim - 1) + [(self.K, others)]
         padded = jnp.pad(scaled, padding)
         identity = jnp.eye(self.K, padded.shape[-1])
         return padded + jnp.broadcast_to(identity, padded.shape)

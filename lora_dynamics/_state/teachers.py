@@ -1,5 +1,6 @@
 """The teachers' overlaps and heads."""
 
+from collections.abc import Sequence
 from typing import Any, Self
 
 import equinox as eqx
@@ -39,6 +40,44 @@ class Teachers(Record):
         blocks = [[np.eye(M), V], [V.T, np.eye(M)]]
         gram: Any = (jnp if checks.is_traced(V) else np).block(blocks)
         return cls(gram, _heads(v, 2, M))
+
+    @classmethod
+    def many(cls, M: int | Sequence[int], similarity: Any, *, v: Any = None) -> Self:
+        """Teachers with orthonormal rows, from a matrix [task, task] of similarities.
+
+        Row n of teacher s overlaps row n of teacher t by `similarity[s, t]`. `M` is one
+        width, or one for each task; a narrower teacher is padded with zero rows and
+        heads. `v` is a list of heads, one for each task, by default +1 and −1 in turn.
+        """
+        S = checks.matrix("similarity", similarity, "(task, task)")
+        checks.require_shape("similarity", S, (len(S), len(S)))
+        S = checks.real("similarity", S, checks.CORRELATION, shape=None)
+        require_gram("similarity", S)
+        if not checks.is_traced(S) and not np.allclose(np.diag(S), 1):
+            raise ValueError(
+                f"similarity must have 1 on its diagonal, got {np.diag(S)}."
+            )
+        widths: Any = M if np.ndim(M) else [M] * len(S)  # pyright: ignore[reportArgumentType]
+        widths = [checks.integer("M", width, 1) for width in widths]
+        for name, given in ("M", widths), ("v", widths if v is None else v):
+            if len(given) != len(S):
+                raise ValueError(
+                    f"{name} must have {len(S)} entries, one a task; got {len(given)}."
+                )
+        checks.require_rows(1, 0, len(S) * (widest := max(widths)))
+
+        xp: Any = jnp if checks.is_traced((S, v)) else np
+        present = (np.arange(widest) < np.array(widths)[:, None]).astype(S.dtype)
+        gram = xp.kron((S + S.T) / 2, np.eye(widest)) * np.outer(present, present)
+        if v is None:
+            return cls(gram, default_heads(len(S), widest) * present)  # pyright: ignore[reportArgumentType]
+        heads = [
+            xp.pad(
+                checks.real(f"v[{task}]", v[task], shape=(width,)), (0, widest - width)
+            )
+            for task, width in enumerate(widths)
+        ]
+        return cls(gram, xp.stack(heads))
 
 
 def overlap_matrix(similarity: Any, M: int) -> Float[Array, "M M"]:

@@ -1,7 +1,9 @@
 """The library's objects as plain JSON data, and back. No code is ever loaded."""
 
 import dataclasses
+import re
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import jax
@@ -34,22 +36,39 @@ def _from_inline(data: Any) -> np.ndarray:
     return np.reshape(data["values"], data["shape"])
 
 
-def encode(value: Any, store: Callable[[np.ndarray], Any] = _inline) -> Any:
-    """`value` as JSON data, in which `store` says what stands for an array."""
+def _refuse(value: Any) -> Any:
+    raise TypeError(
+        "Only the library's own parameters and results can be stored, with no functions "
+        f"or activations of yours (use a Curve for a schedule); got {value!r}."
+    )
+
+
+def describe(code: Any) -> str:
+    """A user's schedule or activation as text: enough to tell it from another."""
+    traced = jax.make_jaxpr(code)(0.0)
+    constants = [np.asarray(each).tolist() for each in traced.consts]
+    return re.sub(r" at 0x\w+", "", f"{traced} with {constants}")
+
+
+def encode(
+    value: Any,
+    store: Callable[[np.ndarray], Any] = _inline,
+    foreign: Callable[[Any], Any] = _refuse,
+) -> Any:
+    """`value` as JSON data; `store` and `foreign` stand in for arrays and users' code."""
+    again = partial(encode, store=store, foreign=foreign)
     if isinstance(value, np.ndarray | np.generic | jax.Array):
         return {"array": store(np.asarray(value))}
     if isinstance(value, list | tuple):
-        return [encode(item, store) for item in value]
+        return list(map(again, value))
     if isinstance(value, dict):
-        return {"dict": {key: encode(item, store) for key, item in value.items()}}
+        return {"dict": {key: again(item) for key, item in value.items()}}
     if value is None or isinstance(value, str | int | float):
         return value
     if type(value) not in _types().values():
-        raise TypeError(
-            f"Only the library's own parameters and results can be stored, got {value!r}."
-        )
+        return foreign(value)
     fields = {f.name: getattr(value, f.name) for f in dataclasses.fields(value)}
-    return {"type": type(value).__name__, **encode(fields, store)}
+    return {"type": type(value).__name__, **again(fields)}
 
 
 def decode(data: Any, fetch: Callable[[Any], Any] = _from_inline) -> Any:

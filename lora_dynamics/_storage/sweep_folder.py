@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import xarray
 
-from .encoding import decode, encode
+from .encoding import decode, describe, encode
 from .files import DAMAGE, DRAFT_SUFFIX, replacing, require_readable, stamp
 
 
@@ -27,7 +27,7 @@ class SweepFolder:
     ) -> None:
         self.path = Path(path)
         self._manifest = self.path / "sweep.json"
-        encoded = encode(configuration)
+        encoded = encode(configuration, foreign=describe)
         self.description = stamp() | {
             "hash": hashlib.sha256(json.dumps(encoded).encode()).hexdigest(),
             "chunk_size": chunk_size,
@@ -82,6 +82,8 @@ class SweepFolder:
         try:
             stored = json.loads(self._manifest.read_bytes())
             require_readable(stored, self._manifest)
+            if stored["hash"] == self.description["hash"]:
+                return stored
             # Through the classes, so that parameters added since get their defaults.
             theirs = decode(stored["configuration"])
         except (json.JSONDecodeError, UnicodeError, KeyError, TypeError) as error:
@@ -92,7 +94,7 @@ class SweepFolder:
         differing = [
             name
             for name, ours in configuration.items()
-            if json.dumps(encode(ours)) != json.dumps(encode(theirs.get(name)))
+            if _text(ours) != _text(theirs.get(name))
         ]
         if differing:
             raise ValueError(
@@ -100,3 +102,7 @@ class SweepFolder:
                 f"{' and '.join(differing)}. Choose another folder."
             )
         return stored
+
+
+def _text(value: Any) -> str:
+    return json.dumps(encode(value, foreign=describe))

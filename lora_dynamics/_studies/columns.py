@@ -20,7 +20,7 @@ _SERIES = {
     "h": ("task", "unit"),
 }
 DIMENSIONS = {name: ("tau", *rest) for name, rest in _SERIES.items()}
-DIMENSIONS["stage_error"] = ("stage", "task")
+DIMENSIONS |= dict.fromkeys(["stage_error", "forgetting_matrix"], ("stage", "task"))
 """The attributes that can be kept, and their dimensions."""
 
 

@@ -36,7 +36,7 @@ def least_forgetting(target_error: float, *, penalty: float = 1.0) -> Objective:
 
 def trade_off(weight: float = 0.5) -> Objective:
     """`weight` × final forgetting − (1 − `weight`) × final transfer."""
-    w = checks.real("weight", weight, checks.Domain("between 0 and 1", 0, 1))
+    w = checks.real("weight", weight, checks.PROBABILITY)
     return _needing_two_tasks(lambda s: w * s.forgetting[-1] - (1 - w) * s.transfer[-1])
 
 

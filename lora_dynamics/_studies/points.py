@@ -14,7 +14,7 @@ from jaxtyping import Array
 
 from .._experiment.experiment import Experiment, Model
 from .._experiment.paths import get, put
-from .._experiment.protocol import pick
+from .._experiment.trees import pick
 from .._solution.simulate import simulate
 from .._solution.solve import solve_checked, solve_first_stages
 from .._state.order_parameters import OrderParameters

@@ -15,7 +15,9 @@ def fingerprint(experiment: Experiment, stages: int) -> Hashable:
     leaves = jax.tree.leaves((start, first))
     if isinstance(start, Draw):
         # The draw is in a basis of the teachers' span, so later teachers play no part.
-        seen = (1 + max(stage.task for stage in first)) * start.M
+        seen = (
+            1 + max(max(stage.task, stage.replay_task) for stage in first)
+        ) * start.M
         gram = start.teachers.gram
         leaves = [leaf[:seen, :seen] if leaf is gram else leaf for leaf in leaves]
     numbers = tuple((np.shape(leaf), np.asarray(leaf).tobytes()) for leaf in leaves)

@@ -22,7 +22,7 @@ from .._experiment.times import checked_times, count_times
 from .._solution.solve import MAX_STEPS, checked_accuracy, require_room
 from .._state.order_parameters import OrderParameters
 from .._status import Status
-from .._storage.encoding import encode
+from .._storage.encoding import describe, encode
 from .._storage.files import stamp
 from .._storage.sweep_folder import SweepFolder
 from . import points
@@ -125,7 +125,7 @@ def sweep(
         warnings.filterwarnings("ignore", r"\d+ of \d+ runs failed")  # Counted below.
         rows = _fill(grid, variants, order, compute, columns, size, folder, progress)
     dataset = columns.dataset(rows, grid.axes)
-    description = json.dumps(encode(configuration, np.ndarray.tolist))
+    description = json.dumps(encode(configuration, np.ndarray.tolist, describe))
     dataset.attrs = stamp() | {"configuration": description}
     if folder and jax.process_index() == 0:
         folder.finish(dataset)

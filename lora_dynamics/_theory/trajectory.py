@@ -8,10 +8,13 @@ from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Float, Int
 
 from .._experiment.entries import Entry
-from .._experiment.protocol import Protocol, Rule, pick
+from .._experiment.protocol import Protocol
+from .._experiment.rule import Rule
 from .._experiment.times import Clock
+from .._experiment.trees import pick
 from .._integrals.activation import Activation
 from .._state.order_parameters import OrderParameters, mix_rows
+from .anchors import with_anchors, without_anchors
 from .equations import vector_field
 from .integrate import Accuracy, Outcome, integrate
 from .replay import Problem
@@ -94,20 +97,34 @@ def _flow(
     Time is measured in fractions, so the duration is one more factor of the vector
     field, and has the right derivative even when it is zero.
     """
-    moving = {"gram": state.gram, "D": state.D, "h": state.h}
-    y0, unravel = ravel_pytree(moving)
-    args, unravel_args = ravel_pytree((state.replace(**dict.fromkeys(moving)), rule))
+    anchored = rule.consolidation is not None
+    state = with_anchors(state) if anchored else state
+    names = ["gram", "D", "h"] + ["beta"] * (rule.eta_beta is not None)
+    y0, unravel = ravel_pytree({name: getattr(state, name) for name in names})
+    args, unravel_args = ravel_pytree((state.replace(**dict.fromkeys(names)), rule))
+
+    def at(fraction: Array, y: Array, args: Array) -> tuple[OrderParameters, Rule]:
+        still, rule = unravel_args(args)
+        state, rule = still.replace(**unravel(y)), rule.at(fraction)
+        if rule.beta_shift is not None:
+            state = state.replace(beta=state.beta + rule.beta_shift)
+        return state, rule
 
     @jax.jit  # Traced once, however often the solver asks.
     def field(fraction: Array, y: Array, args: Array) -> Array:
-        still, rule = unravel_args(args)
-        rates = vector_field(still.replace(**unravel(y)), rule, g)
-        return rule.duration * ravel_pytree(rates)[0]
+        state, rule = at(fraction, y, args)
+        return rule.duration * ravel_pytree(vector_field(state, rule, g))[0]
 
-    longest_step = _longest_step(*jax.lax.stop_gradient((state, rule, accuracy.rtol)))
-    problem = Problem(y0, fractions, args)
-    outcome = integrate(field, problem, accuracy, longest_step, varied)
-    return jax.vmap(lambda y: state.replace(**unravel(y)))(outcome.saved), outcome
+    def saved(fraction: Array, y: Array) -> OrderParameters:
+        state, _ = at(fraction, y, args)
+        return without_anchors(state) if anchored else state
+
+    midway = (*at(jnp.array(0.5), y0, args), accuracy.rtol)
+    longest_step = _longest_step(*jax.lax.stop_gradient(midway))
+    outcome = integrate(
+        field, Problem(y0, fractions, args), accuracy, longest_step, varied
+    )
+    return jax.vmap(saved)(fractions, outcome.saved), outcome
 
 
 def _longest_step(state: OrderParameters, rule: Rule, rtol: Array) -> Array:
@@ -126,5 +143,9 @@ def _longest_step(state: OrderParameters, rule: Rule, rtol: Array) -> Array:
         rule.eta_h,
         rule.weight_decay,
     ]
+    rates += [rate for rate in (rule.decay_A, rule.decay_D) if rate is not None]
+    if rule.consolidation is not None:
+        row_rate = rule.eta_J + rule.eta_A * γ**2 * jnp.sum(state.D**2)
+        rates.append(2 * row_rate * rule.consolidation.max())
     fewest_steps = 32 * jnp.maximum(1, (1e-6 / rtol) ** 0.2)
     return 1 / jnp.maximum(fewest_steps, jnp.stack(rates).max() * rule.duration / 3)

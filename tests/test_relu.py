@@ -1,0 +1,101 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import lora_dynamics as ld
+from lora_dynamics._integrals import relu
+
+ReLU = relu.ReLU()
+I4 = jax.jit(ReLU.I4)
+FIELDS = [
+    (0, 1, 2, 3),
+    (0, 0, 1, 2),
+    (0, 1, 0, 2),
+    (0, 1, 0, 1),
+    (0, 1, 2, 2),
+    (1, 1, 1, 1),
+]
+
+
+def rows(fields, rank):
+    return np.random.default_rng(rank).normal(size=(4, rank))[list(fields)] + 0.5
+
+
+@pytest.mark.parametrize("rank", [3, 5])
+@pytest.mark.parametrize("fields", FIELDS)
+def test_kernels_match_monte_carlo(fields, rank):
+    X = rows(fields, rank)
+    u, C = X @ np.random.default_rng(0).normal(size=(rank, 10**6)), X @ X.T
+    g, step = np.maximum(u, 0), u > 0
+    for kernel, samples in [
+        (ReLU.I2(C[:2, :2]), g[0] * g[1]),
+        (ReLU.J2(C[:2, :2]), step[0] & step[1]),
+        (ReLU.I3(C[:3, :3]), step[0] * u[1] * g[2]),
+        (I4(C), (step[0] & step[1]) * g[2] * g[3]),
+    ]:
+        assert abs(kernel - samples.mean()) < 4 * samples.std() / 1000 + 1e-9
+
+
+@pytest.mark.parametrize("fields", FIELDS)
+@pytest.mark.parametrize(
+    "angles",
+    [(0, 0.4, 1.1, 2), (0, 1e-3, 0.3, 1e-6), (0, 0, 0, 0), (0, 3.1, 0.1, np.pi)],
+)
+def test_I4_in_a_plane_where_it_has_a_closed_form(fields, angles):
+    φ = np.array(angles, float)[list(fields)]
+    low, high = φ.max() - np.pi / 2, φ.min() + np.pi / 2
+
+    def primitive(θ):
+        return θ * np.cos(φ[2] - φ[3]) + np.sin(2 * θ - φ[2] - φ[3]) / 2
+
+    exact = (primitive(high) - primitive(low)) / (2 * np.pi)
+    assert float(I4(np.cos(φ[:, None] - φ))) == pytest.approx(exact, abs=1e-6)
+
+
+def test_slope_of_I4_with_repeated_indices_and_a_zero_field():
+    def total(X):
+        return sum(ReLU.I4((X @ X.T)[np.ix_(each, each)]) for each in FIELDS[1:3])
+
+    X, direction = rows(range(4), 5), rows(range(4), 6)[:, :5]
+    value_and_slope = jax.jit(lambda X: jax.jvp(total, (X,), (direction,)))
+    above, below = (value_and_slope(X + t * direction)[0] for t in (1e-4, -1e-4))
+    assert value_and_slope(X)[1] == pytest.approx(float(above - below) / 2e-4, rel=1e-5)
+    assert np.isfinite(value_and_slope(X * [[0], [1], [1], [1]])).all()
+
+
+class Square(ld.Activation):
+    """g(u) = u², by Isserlis's theorem."""
+
+    def __call__(self, u):
+        return u**2
+
+    def I2(self, C):
+        return C[0, 0] * C[1, 1] + 2 * C[0, 1] ** 2
+
+    def J2(self, C):
+        return 4 * C[0, 1]
+
+    def I3(self, C):
+        return 2 * (C[0, 1] * C[2, 2] + 2 * C[0, 2] * C[1, 2])
+
+    def I4(self, C):
+        crossed = C[0, 2] * C[1, 2] * C[3, 3] + C[0, 3] * C[1, 3] * C[2, 2]
+        chained = C[2, 3] * (C[0, 2] * C[1, 3] + C[0, 3] * C[1, 2])
+        return 4 * (C[0, 1] * self.I2(C[2:, 2:]) + 2 * crossed + 4 * chained)
+
+
+@pytest.mark.parametrize(("activation", "eta"), [("relu", 0.8), (Square(), 0.03)])
+def test_theory_meets_simulation(activation, eta):
+    experiment = ld.committee(
+        2, 2, duration=4, eta_J=eta, eta_h=eta, noise=0.5, init_std=0.7, N=4000,
+        activation=activation,
+    )  # fmt: skip
+    times = jnp.arange(5.0)
+    solution, runs = (
+        ld.solve(experiment, times=times),
+        ld.simulate(experiment, runs=16, times=times),
+    )
+    for name in "error", "gram", "h":
+        gap = np.abs(runs.mean(name) - getattr(solution, name))
+        np.testing.assert_array_less(gap, 5 * runs.spread(name) / 4 + 1e-9, name)
