@@ -1,8 +1,11 @@
 """Every figure, by name."""
 
-from . import low_rank
+from . import follow_up, low_rank, one_task, two_tasks
 from .recipe import Recipe
 
 FIGURES: dict[str, Recipe] = {
+    **one_task.FIGURES,
+    **two_tasks.FIGURES,
     **low_rank.FIGURES,
+    **follow_up.FIGURES,
 }

@@ -15,7 +15,7 @@ from . import _style as style
 Result = Solution | Simulation
 
 _BLOCKS = (
-    *("Q", "R", "U", "Phi", "Xi", "Gamma", "Lambda", "D", "h"),
+    *("Q", "R", "U", "T", "S", "V", "Phi", "Xi", "Gamma", "Lambda", "D", "h"),
     *("Q_adapted", "R_adapted", "U_adapted"),
 )
 
@@ -23,6 +23,7 @@ _BLOCKS = (
 def errors(
     *results: Result,
     ax: Axes | None = None,
+    task: int | None = None,
     log: bool = False,
     label: str | None = None,
     **line: Any,
@@ -33,15 +34,20 @@ def errors(
     deviation. Each further solution on the same axes takes another dash.
 
     Args:
+        task: Draw this task's error alone.
         log: Use a logarithmic scale.
         label: Added to each entry of the legend, to tell solutions apart.
         **line: Passed to `ax.plot`.
     """
     ax = _prepared(results, ax)
+    if task is not None:
+        task = checks.integer("task", task, 0, results[0].tasks - 1)
 
-    def name(task: tuple[int, ...]) -> str:
+    def name(entry: tuple[int, ...]) -> str | None:
+        if task not in (None, entry[0]):
+            return None
         symbol = (
-            rf"$\epsilon_{{{task_name(task[0])}}}$"
+            rf"$\epsilon_{{{task_name(entry[0])}}}$"
             if results[0].tasks > 1
             else r"$\epsilon$"
         )
@@ -63,7 +69,7 @@ def order_parameters(
 
     def name(entry: tuple[int, ...]) -> str | None:
         row, column = entry
-        if block in ("Q", "Q_adapted", "Phi") and row > column:
+        if block in ("Q", "Q_adapted", "T", "S", "Phi") and row > column:
             return None
         first = task_name(row) if block == "h" else row + 1
         return f"${symbol}_{{{first},{column + 1}}}$"
