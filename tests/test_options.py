@@ -42,7 +42,7 @@ def test_theory_meets_simulation_with_each_option_in_a_stage_of_its_own():
         gap = np.abs(runs.mean(name) - getattr(solution, name))
         # A step's rate is that at its start, which is off by a term of order 1/N.
         np.testing.assert_array_less(gap, 5 * runs.spread(name) / 4 + 1 / 2000, name)
-    assert abs(solution.beta[6] - solution.beta[4]) > 0.05
+    assert abs(solution.beta[6] - solution.beta[4]) > 3 * runs.spread("beta")[6]
 
     error = solution.stage_error
     expected = [

@@ -9,6 +9,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.tree_util import Partial
 from jaxtyping import Array, Float
 
 from .. import _checks as checks
@@ -82,16 +83,16 @@ def _wrapped(name: str, function: Callable[[Array], Any]) -> Function:
         return checks.real(name, function(tau))
 
     try:
-        traced = jax.make_jaxpr(single)(jnp.zeros(()))
+        pure, closed_over = jax.closure_convert(single, jnp.zeros(()))
     except (TypeError, ValueError) as error:
         raise TypeError(
             f"{name} must be a JAX function from one time to one number (use jnp and "
             f"jnp.where, not numpy and if), but: {str(error).splitlines()[0]}"
         ) from error
     # What the function closes over must be a leaf if it is being differentiated.
-    if checks.is_traced(traced.consts):
-        return Function(eqx.filter_closure_convert(single, jnp.zeros(())))
-    return Function(jax.tree_util.Partial(function))
+    if closed_over:
+        return Function(Partial(lambda leaves, tau: pure(tau, *leaves), closed_over))
+    return Function(Partial(function))
 
 
 def require_within(

@@ -1,6 +1,6 @@
 """Every figure, by name."""
 
-from . import follow_up, low_rank, one_task, two_tasks
+from . import follow_up, learnt_beta, low_rank, one_task, tuned_protocol, two_tasks
 from .recipe import Recipe
 
 FIGURES: dict[str, Recipe] = {
@@ -8,4 +8,6 @@ FIGURES: dict[str, Recipe] = {
     **two_tasks.FIGURES,
     **low_rank.FIGURES,
     **follow_up.FIGURES,
+    **learnt_beta.FIGURES,
+    **tuned_protocol.FIGURES,
 }

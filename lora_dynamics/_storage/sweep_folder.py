@@ -88,8 +88,8 @@ class SweepFolder:
             theirs = decode(stored["configuration"])
         except (json.JSONDecodeError, UnicodeError, KeyError, TypeError) as error:
             raise ValueError(
-                f"{self._manifest} does not describe a sweep ({error}). Choose another "
-                "folder for out."
+                f"out={str(self.path)!r} holds another sweep, or a damaged sweep.json. "
+                "Choose another folder."
             ) from error
         differing = [
             name

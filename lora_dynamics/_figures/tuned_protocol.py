@@ -1,0 +1,98 @@
+"""How far can a tuned protocol beat SDGM, in the follow-up paper's setting?"""
+
+import jax.numpy as jnp
+import numpy as np
+import xarray
+from matplotlib.figure import Figure
+
+import lora_dynamics as ld
+
+from .follow_up import follow_up
+from .recipe import Data, Recipe, panels
+
+_RATES = ("stages[1].eta_A", "stages[1].eta_h")
+_BOUNDS = {"tuned η_A": (0.5, 0.5), "tuned η_A and η_h": (0, 3)}
+"""Each protocol's limits on the head's rate, whose published value is 0.5."""
+
+
+def _sdgm(seed: int, quick: bool) -> ld.Experiment:
+    """With the target's rates as flat curves."""
+    params = follow_up(seed, method="sdgm")
+    if quick:
+        params = params.replace(K=2, M=1, rank=1, v=None, N=50, init_std=0.1)
+    experiment = params.experiment()
+    source, target = experiment.stages
+    flat = ld.Curve([0.5] * 4)
+    return experiment.replace(stages=[source, target.replace(eta_A=flat, eta_h=flat)])
+
+
+def _compute(quick: bool) -> Data:
+    seen, unseen = ([0], [100, 101]) if quick else (range(6), list(range(100, 108)))
+    sdgm = _sdgm(0, quick)
+    starts = [sdgm.start.replace(seed=seed) for seed in seen]
+    target = 1.02 * np.mean(
+        [ld.solve(sdgm.replace(start=x)).error[-1, 1] for x in starts]
+    )
+
+    def objective(solution: ld.Solution) -> jnp.ndarray:
+        excess = jnp.log(solution.error[-1, 1] / target)
+        return solution.forgetting[-1] + 0.3 * jnp.maximum(excess, 0)
+
+    protocols = {"SDGM": sdgm.stages}
+    for name, bounds in _BOUNDS.items():
+        protocols[name] = ld.tune(
+            sdgm,
+            _RATES,
+            objective,
+            steps=1 if quick else 30,
+            learning_rate=0.2,
+            over={"start.seed": seen},
+            bounds={"stages[1].eta_h": bounds},
+            progress=False,
+        ).params.stages
+
+    times = np.linspace(50, 100, 11)
+    runs = [
+        ld.simulate(
+            _sdgm(seed, quick).replace(stages=stages),
+            runs=4,
+            times=times,
+            progress=False,
+        )
+        for stages in protocols.values()
+        for seed in unseen
+    ]
+    shape, dims = (len(protocols), len(unseen), len(times)), ("protocol", "seed", "tau")
+    fractions = np.linspace(0, 1, len(times))
+    grid = xarray.Dataset(
+        {
+            "forgetting": (
+                dims,
+                np.reshape([x.mean("forgetting") for x in runs], shape),
+            ),
+            "error_B": (dims, np.reshape([x.mean()[:, 1] for x in runs], shape)),
+        },
+        {"protocol": list(protocols), "seed": unseen, "tau": times},
+    )
+    for rate in "eta_A", "eta_h":
+        curves = [getattr(stages[1], rate)(fractions) for stages in protocols.values()]
+        grid[rate] = ("protocol", "tau"), curves
+    return {"grid": grid}
+
+
+def _draw(data: Data) -> Figure:
+    figure, axes = panels(2, 2)
+    for ax, variable in zip(
+        axes.flat, ("eta_A", "eta_h", "forgetting", "error_B"), strict=True
+    ):
+        ld.plot.against(data["grid"], "tau", variable, ax=ax)
+    axes[1, 0].set_title("SGD on seeds that tuning never saw")
+    axes[1, 1].set(ylabel=r"$\epsilon_B$", yscale="log")
+    return figure
+
+
+FIGURES = {
+    "tuned-protocol": Recipe(
+        "Past the papers", "tuned rates against SDGM", _compute, _draw
+    )
+}
