@@ -19,7 +19,7 @@ def committee(
     graded: bool = False,
     noise: Any = 0.0,
     weight_decay: Any = 0.0,
-    activation: str = "erf",
+    activation: Any = "erf",
     N: Any = 1000,
     seed: Any = 0,
     init_std: Any = 0.1,
