@@ -1,3 +1,4 @@
+from . import linear as linear
 from . import plot as plot
 from ._data.load import load_data as load_data
 from ._experiment.entries import FreezeUnits as FreezeUnits

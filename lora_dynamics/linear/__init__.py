@@ -1,0 +1,25 @@
+"""Forgetting in linear models, explained by the overlap of the tasks' row spaces.
+
+Through `tangent_features`, all of it applies to a network near its current weights.
+"""
+
+from ._angles import dixmier_angle, overlap, principal_angles
+from ._online import online_gradient_descent
+from ._optimizers import ogd, pca_ogd, remember
+from ._orders import adversarial_tasks, revisit
+from ._ridge import sequential_ridge
+from ._tangent import tangent_features
+
+__all__ = [
+    "adversarial_tasks",
+    "dixmier_angle",
+    "ogd",
+    "online_gradient_descent",
+    "overlap",
+    "pca_ogd",
+    "principal_angles",
+    "remember",
+    "revisit",
+    "sequential_ridge",
+    "tangent_features",
+]

@@ -1,0 +1,57 @@
+"""How the row spaces of two matrices lie to each other."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from .. import _checks as checks
+from ._svd import decompose, inner, times
+from ._tasks import as_inputs, require_concrete
+
+
+def overlap(X1: Any, X2: Any) -> Float[Array, "rank1 rank2"]:
+    """V₁ᵀV₂: the cosines between the right singular vectors of two matrices.
+
+    The vectors are in order of falling singular value. Their signs are arbitrary.
+    """
+    return inner(*_bases("overlap", X1, X2))
+
+
+def principal_angles(X1: Any, X2: Any) -> Float[Array, " angle"]:
+    """The angles between two row spaces: radians, rising, as many as the lower rank."""
+    return _angles(*_bases("principal_angles", X1, X2))
+
+
+def dixmier_angle(X1: Any, X2: Any) -> Float[Array, ""]:
+    """The smallest angle between two row spaces, or π/2 if a matrix is all zero."""
+    return _angles(*_bases("dixmier_angle", X1, X2)).min(initial=jnp.pi / 2)
+
+
+def _bases(function: str, X1: Any, X2: Any) -> tuple[Array, Array]:
+    require_concrete(function, (X1, X2))
+    X1, X2 = as_inputs("X1", X1), as_inputs("X2", X2)
+    if X1.shape[1] != X2.shape[1]:
+        raise ValueError(
+            f"X2 must have {X1.shape[1]} features, as X1 has; got shape {X2.shape}."
+        )
+    checks.require_memory(
+        3 * (X1.size + X2.size),
+        f"Comparing shapes {X1.shape} and {X2.shape}",
+        "Use fewer rows or features.",
+    )
+    first, second = decompose(X1), decompose(X2)
+    return first.V[: np.count_nonzero(first.S)], second.V[: np.count_nonzero(second.S)]
+
+
+@jax.jit
+def _angles(V1: Array, V2: Array) -> Array:
+    fewer, more = sorted((V1, V2), key=len)
+    if not len(fewer):
+        return jnp.zeros(0)
+    # The cosines alone would lose every angle below √eps.
+    O = inner(fewer, more)
+    sines = decompose(fewer - times(O, more)).S
+    return jnp.arctan2(sines[::-1], jnp.linalg.svdvals(O))

@@ -1,0 +1,155 @@
+"""Online gradient descent, whose regret is at most B²/2η + ηL²T/2.
+
+Each loss of a prediction z is a maximum over its slope a, which lies within [−1, 1]:
+
+    loss(z, y) = max over low ≤ a ≤ high of a (z − y) − curvature a²/2.
+
+That one form gives the gradient, and the dual that certifies the best fixed weights.
+"""
+
+from typing import Any, Literal, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from .. import _checks as checks
+from ._svd import decompose, times
+from ._tasks import as_inputs
+
+_SIGNS = checks.Domain("-1 or 1 for the hinge loss", -1, 1, whole=True)
+_TOLERANCE = 1e-7
+_ROUNDS, _ITERATIONS = 200, 100
+
+
+class OnlineResult(eqx.Module):
+    weights: Float[Array, "step+1 feature"]
+    """Row t is what example t meets; the last row follows them all."""
+    loss: Float[Array, " step"]
+    comparator: Float[Array, " feature"]
+    """The best fixed weights within the radius, in hindsight."""
+    regret: Float[Array, ""]
+    """The total loss, less the comparator's."""
+    gap: Float[Array, ""]
+    """No weights within the radius beat the comparator's total loss by more."""
+    bound: Float[Array, ""]
+
+    def __repr__(self) -> str:
+        return f"OnlineResult(weights of shape {self.weights.shape})"
+
+
+def online_gradient_descent(
+    X: Any,
+    y: Any,
+    *,
+    radius: Any = 1.0,
+    rate: Any = None,
+    loss: Literal["absolute", "huber", "hinge"] = "absolute",
+) -> OnlineResult:
+    """From w = 0, take one gradient step on each row of X in turn.
+
+    Args:
+        X: The T examples [step, feature]. The length of the longest is L.
+        y: Their labels.
+        radius: B: regret is against the best weights with |w| ≤ B.
+        rate: η. The default, B/(L√T), makes the bound least: BL√T.
+        loss: |z − y|; Huber's, which is (z − y)²/2 up to |z − y| = 1; or
+            max(0, 1 − yz). The squared loss has no Lipschitz constant for the bound.
+    """
+    X = as_inputs("X", X)
+    loss = checks.choice("loss", loss, ("absolute", "huber", "hinge"))
+    y = checks.real("y", y, _SIGNS if loss == "hinge" else checks.FINITE, X.shape[:1])
+    if loss == "hinge" and not checks.is_traced(y) and not y.all():
+        raise ValueError(f"y must be {_SIGNS.description}, got 0.")
+    radius = checks.real("radius", radius, checks.POSITIVE)
+    if rate is not None:
+        rate = checks.real("rate", rate, checks.POSITIVE)
+    checks.require_memory(
+        4 * X.size, f"X of shape {X.shape}", "Use fewer examples or features."
+    )
+    return _descend(X, y, radius, rate, loss)
+
+
+class _Loss(NamedTuple):
+    y: Array
+    low: Array
+    high: Array
+    curvature: Array
+
+    def slope(self, z: Array) -> Array:
+        free = jnp.where(self.curvature > 0, z - self.y, jnp.sign(z - self.y))
+        return jnp.clip(free, self.low, self.high)
+
+    def conjugate(self, a: Array) -> Array:
+        return a * self.y + self.curvature * a**2 / 2
+
+    def __call__(self, z: Array) -> Array:
+        return self.slope(z) * z - self.conjugate(self.slope(z))
+
+
+@eqx.filter_jit
+def _descend(
+    X: Array, y: Array, radius: Array, rate: Array | None, name: str
+) -> OnlineResult:
+    one = jnp.ones_like(y)
+    if name == "hinge":
+        y = jnp.where(y == 0, jnp.nan, y)
+        loss = _Loss(y, jnp.minimum(-y, 0), jnp.maximum(-y, 0), 0 * one)
+    else:
+        loss = _Loss(y, -one, one, one * (name == "huber"))
+    L = jnp.linalg.norm(X, axis=1).max()
+    eta = radius / (jnp.where(L == 0, 1, L) * len(X) ** 0.5) if rate is None else rate
+
+    def step(w: Array, example: tuple[Array, _Loss]) -> tuple[Array, Any]:
+        x, loss = example
+        z = times(x, w)
+        return w - eta * loss.slope(z) * x, (w, loss(z))
+
+    last, (weights, losses) = jax.lax.scan(step, jnp.zeros(X.shape[1]), (X, loss))
+    best, gap = _best_in_ball(X, loss, radius)
+    return OnlineResult(
+        weights=jnp.concatenate([weights, last[None]]),
+        loss=losses,
+        comparator=best,
+        regret=losses.sum() - loss(times(X, best)).sum(),
+        gap=gap,
+        bound=radius**2 / (2 * eta) + eta * L**2 * len(X) / 2,
+    )
+
+
+def _best_in_ball(X: Array, loss: _Loss, radius: Array) -> tuple[Array, Array]:
+    """Chambolle and Pock's primal-dual iteration, and the duality gap that it leaves."""
+    U, S, V = decompose(X)
+    Z, norm = U * S[None], jnp.where(S[0] == 0, 1, S[0])  # X within its row space.
+    scale = jnp.sqrt(len(X))  # The length of the longest vector of slopes.
+
+    def gap(w: Array, a: Array) -> Array:
+        least = -radius * jnp.linalg.norm(times(a, Z)) - loss.conjugate(a).sum()
+        return loss(times(Z, w)).sum() - least
+
+    def run(state: tuple[Any, ...]) -> tuple[Any, ...]:
+        rounds, w, a, _ = state
+        # Steps in proportion to the two solutions' sizes converge far sooner.
+        size = jnp.where(w.any(), jnp.linalg.norm(w), radius)
+        primal, dual = 0.99 * size / scale / norm, scale / size / norm
+
+        def iterate(_: Any, point: tuple[Array, Array]) -> tuple[Array, Array]:
+            w, a = point
+            new = w - primal * times(a, Z)
+            new = new / jnp.maximum(1, jnp.linalg.norm(new) / radius)
+            a = a + dual * (times(Z, 2 * new - w) - loss.y)
+            return new, jnp.clip(a / (1 + dual * loss.curvature), loss.low, loss.high)
+
+        w, a = jax.lax.fori_loop(0, _ITERATIONS, iterate, (w, a))
+        return rounds + 1, w, a, gap(w, a)
+
+    zero = jnp.zeros_like(loss.y)
+    tolerance = _TOLERANCE * loss(zero).sum()
+    w, a = jnp.zeros_like(S), loss.slope(zero)
+    _, w, _, left = jax.lax.while_loop(
+        lambda state: (state[0] < _ROUNDS) & (state[3] > tolerance),
+        run,
+        (0, w, a, gap(w, a)),
+    )
+    return times(w, V), jnp.maximum(left, 0)

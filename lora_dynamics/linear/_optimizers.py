@@ -1,0 +1,119 @@
+"""OGD and PCA-OGD as optax transformations."""
+
+import dataclasses
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import optax
+from jax.flatten_util import ravel_pytree
+from jaxtyping import Array, Int
+
+from .. import _checks as checks
+from ._memory import Memory, Method, principal_rows, sampled_rows
+from ._svd import decompose
+from ._tasks import as_inputs
+
+
+class ProjectionState(eqx.Module):
+    store: Memory
+    remembered: Int[Array, ""]
+    seed: Int[Array, ""]
+    method: Method = eqx.field(static=True)
+    memory: int = eqx.field(static=True)
+    tasks: int = eqx.field(static=True)
+
+
+def ogd(memory: int, tasks: int, seed: int = 0) -> optax.GradientTransformation:
+    """Keep updates orthogonal to `memory` random tangent features of each past task.
+
+    Put it last in an `optax.chain`, since momentum, weight decay or Adam's scaling
+    would undo the projection, and call `remember` after each task.
+
+    Args:
+        memory: How many directions to keep of each task.
+        tasks: How many tasks there is room for.
+        seed: Of the rows drawn.
+    """
+    return _projection("ogd", memory, tasks, seed)
+
+
+def pca_ogd(memory: int, tasks: int) -> optax.GradientTransformation:
+    """As `ogd`, but keep the top `memory` right singular vectors of the features."""
+    return _projection("pca_ogd", memory, tasks, 0)
+
+
+def remember(state: Any, features: Any) -> Any:
+    """The optimizer's state, with one more task protected.
+
+    Args:
+        state: Of an optimizer that has `ogd` or `pca_ogd` in it.
+        features: The task's `tangent_features`, in the parameters that are trained.
+    """
+    leaves, tree = jax.tree.flatten(state, lambda x: isinstance(x, ProjectionState))
+    places = [i for i, leaf in enumerate(leaves) if isinstance(leaf, ProjectionState)]
+    if len(places) != 1:
+        raise ValueError(
+            "state must come from an optimizer with one ogd or pca_ogd in it, "
+            f"got one with {len(places)}."
+        )
+    projection = leaves[places[0]]
+    features = as_inputs("features", features)
+    if features.shape[1] != (size := projection.store.basis.shape[1]):
+        raise ValueError(
+            f"features must have a column for each of the {size} trained parameters, "
+            f"got shape {features.shape}."
+        )
+    if not checks.is_traced(projection) and projection.remembered >= projection.tasks:
+        raise ValueError(
+            f"The optimizer has room for tasks={projection.tasks}, and has remembered "
+            "that many. Build it with a larger `tasks`."
+        )
+    leaves[places[0]] = _remember(projection, features)
+    return tree.unflatten(leaves)
+
+
+@jax.jit
+def _remember(state: ProjectionState, features: Array) -> ProjectionState:
+    store, X = state.store, features.astype(state.store.basis.dtype)
+    if state.memory and state.method == "pca_ogd":
+        store = store.add(principal_rows(decompose(X), state.memory))
+    elif state.memory:
+        key = jax.random.fold_in(jax.random.key(state.seed), state.remembered)
+        store = store.add(sampled_rows(X, state.memory, key, among=len(X)))
+    # Under jit nothing can raise, so a task too many makes every later update NaN.
+    basis = jnp.where(state.remembered < state.tasks, store.basis, jnp.nan)
+    return dataclasses.replace(
+        state, store=Memory(basis, store.rank), remembered=state.remembered + 1
+    )
+
+
+def _projection(
+    method: Method, memory: int, tasks: int, seed: int
+) -> optax.GradientTransformation:
+    memory = checks.integer("memory", memory, 0)
+    tasks = checks.integer("tasks", tasks, 1)
+    seed = checks.integer("seed", seed, 0, 2**32 - 1)
+
+    def init(params: Any) -> Any:
+        flat, _ = ravel_pytree(eqx.filter(params, eqx.is_inexact_array))
+        if not flat.size:
+            raise ValueError("params must hold at least one array of floats, got none.")
+        # Half precision can neither be decomposed nor hold a basis orthogonal.
+        dtype = jnp.promote_types(flat.dtype, jnp.float32)
+        width = dtype.itemsize / jnp.result_type(float).itemsize
+        checks.require_memory(
+            min(memory * tasks, flat.size) * flat.size * width,
+            f"memory={memory} for tasks={tasks} and {flat.size} parameters",
+            "Use a smaller memory, or train fewer parameters.",
+        )
+        store = Memory.empty(memory * tasks, flat.size, dtype)
+        counters = jnp.zeros((), jnp.int32), jnp.asarray(seed, jnp.uint32)
+        return ProjectionState(store, *counters, method, memory, tasks)
+
+    def update(updates: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
+        flat, unflatten = ravel_pytree(updates)
+        return unflatten(state.store.project(flat).astype(flat.dtype)), state
+
+    return optax.GradientTransformation(init, update)

@@ -1,0 +1,129 @@
+"""Long sequences of tasks that share a solution w*, each fitted exactly (λ = 0).
+
+A task applies I − X⁺X to w − w*. For |w*| ≤ 1 and |X| ≤ 1, Evron et al. (2022) bound the
+mean loss on the tasks seen in t steps, for T tasks in d dimensions:
+
+    in a cycle:       min(T²/√t, T² (d − r_max)/t),
+    in random order:  9 (d − r_mean)/t, in expectation.
+"""
+
+import math
+from collections.abc import Iterable
+from typing import Any, Literal
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from .. import _checks as checks
+from ._svd import SVD, decompose, inner, reciprocal, times
+from ._tasks import as_tasks, joined, padded, require_concrete
+
+MAX_ADVERSARIAL_TASKS = 10**6
+
+
+class Visits(eqx.Module):
+    """Entry t − 1 of each series is the state after t steps."""
+
+    order: Int[Array, " step"]
+    """The task of each step."""
+    forgetting: Float[Array, " step"]
+    """The mean of |X w − y|² over the steps so far, counting each visit to a task."""
+    bound: Float[Array, " step"]
+    """On `forgetting` in a cycle; on its expectation in a random order."""
+    weights: Float[Array, " feature"]
+    """After the last step."""
+
+    def __repr__(self) -> str:
+        return f"Visits(order of shape {self.order.shape})"
+
+
+def revisit(
+    tasks: Iterable[tuple[Any, Any]],
+    steps: int | None = None,
+    order: Literal["cyclic", "random"] = "cyclic",
+    *,
+    seed: int = 0,
+) -> Visits:
+    """From w = 0, fit one task exactly at each step, by the shortest move.
+
+    The bound is scaled by max |X|² |w*|², so the tasks need not be normalised. That
+    product bounds any order, and stands in until the first cycle is complete.
+
+    Args:
+        tasks: Pairs of X [row, feature] and y [row] that one w* fits exactly.
+        steps: How many; by default, the number of tasks.
+        order: Round and round the list, or each step drawn uniformly from it.
+        seed: Of the random order.
+    """
+    checked = as_tasks(tasks)
+    require_concrete("revisit", checked)
+    count, features = len(checked), checked[0][0].shape[1]
+    steps = count if steps is None else checks.integer("steps", steps, 1)
+    order = checks.choice("order", order, ("cyclic", "random"))
+    seed = checks.integer("seed", seed, 0, 2**32 - 1)
+    rows = max(len(y) for _, y in checked)
+    checks.require_memory(
+        6 * count * rows * features + 8 * steps,
+        f"steps={steps} on {count} tasks of up to {rows} rows and {features} features",
+        "Use fewer steps or smaller tasks.",
+    )
+    X = joined([padded(X, rows) for X, _ in checked]).reshape(count, rows, features)
+    y = joined([padded(y, rows) for _, y in checked]).reshape(count, rows)
+    solution, misfit, svd = _analyse(X, y)
+    misfit, S = np.asarray(misfit), np.asarray(svd.S)
+    if misfit.max() > math.sqrt(np.finfo(y.dtype).eps) * np.linalg.norm(y):
+        raise ValueError(
+            "tasks must share an exact solution, but the best w leaves a residual of "
+            f"{misfit.max():.3g} on task {misfit.argmax()}. Use sequential_ridge."
+        )
+
+    t, ranks = np.arange(1, steps + 1), np.count_nonzero(S, axis=1)
+    if order == "cyclic":
+        sequence = (t - 1) % count
+        rate = count**2 * np.minimum(1 / np.sqrt(t), (features - ranks.max()) / t)
+        rate[t < count] = 1
+    else:
+        sequence = np.random.default_rng(seed).integers(count, size=steps)
+        rate = 9 * (features - ranks.mean()) / t
+    bound = rate * (S.max() * np.linalg.norm(solution)) ** 2
+    weights, forgetting = _visit(X, svd.V, solution, sequence)
+    return Visits(jnp.asarray(sequence), forgetting, jnp.asarray(bound), weights)
+
+
+def adversarial_tasks(count: int) -> list[tuple[np.ndarray, np.ndarray]]:
+    """One-row tasks in the plane, after which the mean loss is about 1 − 3/√count.
+
+    The row (1, 0) is repeated, and then turns to (0, 1) over the last ⌈√count⌉ tasks.
+    With w* = (0, 1), the error w − w* turns too and barely shrinks, until it lies along
+    the repeated row. No sequence with |X| ≤ 1 and |w*| ≤ 1 can exceed a loss of 1.
+    """
+    count = checks.integer("count", count, 1, MAX_ADVERSARIAL_TASKS)
+    turning = math.ceil(math.sqrt(count))
+    angles = np.arange(turning - count + 1, turning + 1).clip(0) * np.pi / 2 / turning
+    X = np.stack([np.cos(angles), np.sin(angles)], axis=1)[:, None]
+    return list(zip(X, X[..., 1].copy(), strict=True))
+
+
+@jax.jit
+def _analyse(X: Array, y: Array) -> tuple[Array, Array, SVD]:
+    """The shortest best fit to all tasks, each one's residual, and each one's SVD."""
+    U, S, V = decompose(X.reshape(-1, X.shape[-1]))
+    solution = times(reciprocal(S) * times(y.ravel(), U), V)
+    misfit = jnp.linalg.norm(times(X, solution) - y, axis=1)
+    return solution, misfit, jax.vmap(decompose)(X)
+
+
+@jax.jit
+def _visit(X: Array, V: Array, solution: Array, sequence: Any) -> tuple[Array, Array]:
+    def step(carry: tuple[Array, Array], k: Array) -> tuple[Any, Array]:
+        error, visits = carry
+        error, visits = error - times(inner(error, V[k]), V[k]), visits.at[k].add(1)
+        losses = jnp.sum(times(X, error) ** 2, axis=1)
+        return (error, visits), jnp.sum(visits * losses) / visits.sum()
+
+    start = -solution, jnp.zeros(len(X))
+    (error, _), forgetting = jax.lax.scan(step, start, sequence)
+    return solution + error, forgetting

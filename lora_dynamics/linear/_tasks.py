@@ -1,0 +1,88 @@
+"""Validation of tasks, which copies no large matrix."""
+
+import reprlib
+from collections.abc import Iterable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from .. import _checks as checks
+
+Task = tuple[Float[Array, "row feature"], Float[Array, " row"]]
+
+
+def as_inputs(name: str, X: Any) -> Float[Array, "row feature"]:
+    """A finite matrix of floats. One that is so already is returned as it is."""
+    if checks.is_traced(X):
+        return _constant(checks.matrix(name, X, "[row, feature]"))
+    ready = (
+        isinstance(X, np.ndarray | jax.Array)
+        and X.dtype == jnp.result_type(float)
+        and X.ndim == 2
+        and X.size > 0
+        and np.isfinite(X).all()
+    )
+    return X if ready else checks.matrix(name, X, "[row, feature]")  # pyright: ignore[reportReturnType]
+
+
+def as_tasks(tasks: Any) -> list[Task]:
+    if not isinstance(tasks, Iterable):
+        raise TypeError(f"tasks must be a list of (X, y), got {reprlib.repr(tasks)}.")
+    checked: list[Task] = []
+    for k, task in enumerate(tasks):
+        if not isinstance(task, tuple | list) or len(task) != 2:
+            raise TypeError(
+                f"task {k} must be a pair (X, y), got {reprlib.repr(task)}."
+            )
+        X = as_inputs(f"X of task {k}", task[0])
+        y = checks.real(f"y of task {k}", task[1], shape=X.shape[:1])
+        if checked and X.shape[1] != (features := checked[0][0].shape[1]):
+            raise ValueError(
+                f"X of task {k} must have {features} features, as task 0 has; "
+                f"got shape {X.shape}."
+            )
+        checked.append((X, y))
+    if not checked:
+        raise ValueError("tasks must hold at least one (X, y), got none.")
+    return checked
+
+
+def padded(array: Array, rows: int) -> Array:
+    """With zero rows added: they change no result, and one shape compiles once."""
+    if len(array) == rows:
+        return array
+    widths = [(0, rows - len(array))] + [(0, 0)] * (array.ndim - 1)
+    return array.__array_namespace__().pad(array, widths)
+
+
+def joined(arrays: list[Array]) -> Array:
+    """The rows of all the arrays. NumPy joins those it can, as it need not compile."""
+    if len(arrays) == 1:
+        return arrays[0]
+    library: Any = jnp if checks.is_traced(arrays) else np
+    return library.concatenate(arrays)
+
+
+def require_concrete(function: str, arguments: Any) -> None:
+    if checks.is_traced(arguments):
+        raise TypeError(
+            f"{function} needs the ranks of its matrices: call it outside jit, grad "
+            "and vmap."
+        )
+
+
+@jax.custom_jvp
+def _constant(X: Array) -> Array:
+    return X
+
+
+@_constant.defjvp
+def _refuse_derivative(primals: Any, tangents: Any) -> Any:
+    # A cut at the rank has a derivative that is finite and wrong.
+    raise TypeError(
+        "There is no derivative in a task's X, as its rank can jump. Differentiate in "
+        "ridge or y, or wrap X in jax.lax.stop_gradient."
+    )
