@@ -66,3 +66,18 @@ def test_history_marks_failed_and_off_target_steps():
     _, best, lost = ld.plot.history(ld.Tuning(None, 0.3, history, {})).lines
     np.testing.assert_array_equal(best.get_ydata(), [0.5, 0.5, 0.3, 0.3, 0.3])
     np.testing.assert_array_equal(lost.get_xdata(), [1, 3])
+
+
+def test_errors_of_one_task_and_one_legend_entry_for_all_runs():
+    solution = ld.solve_lora(ld.LoRAParams())
+    runs = ld.simulate(ld.LoRAParams(N=30), runs=3)
+    ax = ld.plot.errors(solution, runs, task=1, label="first")
+    ld.plot.errors(solution, runs, task=1, label="second", ax=ax)
+    np.testing.assert_array_equal(ax.lines[1].get_ydata(), solution.error[:, 1])
+    assert [text.get_text() for text in ax.get_legend().texts] == [
+        r"$\epsilon_{B}$, first",
+        r"$\epsilon_{B}$, second",
+        "SGD, 3 runs",
+    ]
+    with pytest.raises(ValueError, match="task"):
+        ld.plot.errors(solution, task=2)

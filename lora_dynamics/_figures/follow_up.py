@@ -10,7 +10,7 @@ import lora_dynamics as ld
 from .grids import curves, finals
 from .recipe import Data, Recipe, panels
 
-METHODS = ("full", "lora", "sdgm", "inverse_sdgm")
+METHODS = ("lora", "sdgm", "full", "inverse_sdgm")
 _SOURCES = {"short": 50, "specialised": 2000}
 
 
@@ -52,12 +52,13 @@ def _draw_methods(data: Data) -> Figure:
         for task, ax in enumerate(row):
             ld.plot.against(grid.isel(task=task), "tau", "error", ax=ax)
             ax.set(ylabel=rf"$\epsilon_{'AB'[task]}$", title=f"{name} source")
+        row[0].get_legend().remove()
     return figure
 
 
 def _rank(quick: bool) -> Data:
     ranks, seeds = ([5], [0]) if quick else ([1, 2, 3, 5, 7, 10], range(8))
-    return {"grid": finals(follow_up, method=["lora", "sdgm"], rank=ranks, seed=seeds)}
+    return {"grid": finals(follow_up, method=METHODS[:2], rank=ranks, seed=seeds)}
 
 
 def _similarity(quick: bool) -> Data:
@@ -71,6 +72,7 @@ def _draw_measures(data: Data) -> Figure:
     axis = "rank" if "rank" in data["grid"].dims else "similarity"
     for ax, variable in zip(axes, ["log_forgetting", "log_transfer"], strict=True):
         ld.plot.against(data["grid"], axis, variable, ax=ax)
+    axes[0].get_legend().remove()
     return figure
 
 

@@ -32,6 +32,8 @@ def _draw_errors(data: Data) -> Figure:
         for method, label in _METHODS.items():
             ld.plot.errors(data[f"{method}-{V}"], ax=ax, label=label)
         ax.set_title(f"$V$ = {V}")
+    for ax in axes[:-1]:
+        ax.get_legend().remove()
     return figure
 
 
@@ -77,20 +79,16 @@ def _draw_strength(data: Data) -> Figure:
 
 
 def _adapter(similarity: float, beta: float, quick: bool) -> Data:
-    params = ld.LoRAParams(
-        K=5,
-        M=1,
-        similarity=similarity,
-        beta=beta,
-        init_std=PRINTED_STD,
-        N=20 if quick else 1000,
-    )
+    # The default sizes are the likeliest to have been compiled already.
+    sizes, runs = ({"N": 20}, 8) if quick else ({"K": 5, "M": 1}, 10)
+    params = ld.LoRAParams(similarity=similarity, beta=beta, init_std=PRINTED_STD)
+    params = params.replace(**sizes)
     # One run is used, but another number of runs would compile again.
     source = ld.simulate(
-        params.replace(source_duration=50, target_duration=0), runs=2 if quick else 10
+        params.replace(source_duration=50, target_duration=0), runs=runs
     )
     target = params.replace(source_duration=0, target_duration=100)
-    return theory_and_sgd(target, quick, start=source.state())
+    return theory_and_sgd(target, runs, start=source.state())
 
 
 def _draw_adapter(data: Data) -> Figure:

@@ -1,6 +1,8 @@
 """Thesis, chapter 1: one task, in theory and by SGD."""
 
+import dataclasses
 from functools import partial
+from itertools import permutations
 from typing import Any
 
 import numpy as np
@@ -12,8 +14,8 @@ import lora_dynamics as ld
 from .recipe import Data, Recipe, panels, theory_and_sgd
 
 PERCEPTRON = {"K": 1, "M": 1, "duration": 30}
-SOFT = {"K": 3, "M": 3, "duration": 600}
-GRADED = {"K": 3, "M": 3, "duration": 150, "graded": True, "N": 500}
+SOFT = {"K": 3, "M": 3, "duration": 250}
+GRADED = {"K": 3, "M": 3, "duration": 250, "graded": True, "N": 500}
 BOTH_LAYERS = {"K": 2, "M": 2, "duration": 100, "graded": True, "eta_h": 1, "h": None}
 
 # One shape stands in for all four, since compiling is most of a quick run.
@@ -21,24 +23,39 @@ _QUICK = {"K": 3, "M": 3, "h": 1.0, "N": 50, "duration": 20}
 
 
 def committee(setting: dict[str, Any], **changes: Any) -> ld.Experiment:
-    return ld.committee(**{"eta_J": 1.0, "init_std": 0.1} | setting | changes)
+    return ld.committee(eta_J=1.0, init_std=0.1, **setting | changes)
 
 
 def _training(setting: dict[str, Any], quick: bool) -> Data:
-    return theory_and_sgd(committee(setting | _QUICK if quick else setting), quick)
+    model = committee(setting | _QUICK if quick else setting)
+    return theory_and_sgd(model, runs=2 if quick else 10)
+
+
+def matched(runs: ld.Simulation, theory: ld.Solution) -> ld.Simulation:
+    """The runs, with their units renumbered so as to end nearest to the theory's.
+
+    Noise decides which unit takes which row of the teacher, so a plain mean would blur.
+    """
+    gram, h, goal = np.array(runs.gram), np.array(runs.h), np.asarray(theory.R)[-1]
+    orders = np.array(list(permutations(range(runs.K))))
+    for run, R in enumerate(np.asarray(runs.R)[:, -1]):
+        order = orders[np.linalg.norm(R[orders] - goal, axis=(1, 2)).argmin()]
+        rows = np.append(order, np.arange(runs.K, gram.shape[-1]))
+        gram[run], h[run] = gram[run][:, rows][..., rows], h[run][..., order]
+    return dataclasses.replace(runs, gram=gram, h=h)
 
 
 def _draw_training(data: Data) -> Figure:
-    theory, runs = data["theory"], data["sgd"]
+    theory, runs = data["theory"], matched(data["sgd"], data["theory"])
     figure, (top, bottom) = panels(2, 4)
     ld.plot.errors(theory, runs, ax=top[0], log=True)
     ld.plot.order_parameters(theory, runs, block="T", ax=bottom[0])
-    bottom[0].set_title(f"the teacher, with $v$ = {np.asarray(theory.v[0, 0])}")
+    bottom[0].set_title("the teacher, whose heads are 1")
     for above, below, block in zip(top[1:], bottom[1:], "QRh", strict=True):
         ld.plot.order_parameters(theory, runs, block=block, ax=above)
         gap = np.abs(runs.mean(block) - np.asarray(getattr(theory, block)))
         below.plot(theory.tau, gap.max(axis=(1, 2)), color="black")
-        below.set(xlabel=r"$\tau$", ylabel=f"largest gap in ${block}$, mean SGD − ODE")
+        below.set(xlabel=r"$\tau$", ylabel=f"largest |mean SGD − ODE| in ${block}$")
     return figure
 
 

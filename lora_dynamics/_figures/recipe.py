@@ -45,13 +45,13 @@ def make(recipe: Recipe, folder: Path, quick: bool) -> Path:
 
 def panels(rows: int, columns: int, **options: Any) -> tuple[Figure, Any]:
     """A figure and its axes, in panels of one size."""
-    size = (max(4.2 * columns, 6), 3.2 * rows + 0.3)
+    size = (max(4.6 * columns, 6), 3.2 * rows + 0.3)
     return plt.subplots(rows, columns, figsize=size, layout="constrained", **options)
 
 
-def theory_and_sgd(model: Any, quick: bool, **options: Any) -> Data:
+def theory_and_sgd(model: Any, runs: int, **options: Any) -> Data:
     """The ODE, and runs of SGD from the same start."""
     return {
         "theory": ld.solve(model, **options),
-        "sgd": ld.simulate(model, runs=2 if quick else 10, **options),
+        "sgd": ld.simulate(model, runs=runs, **options),
     }

@@ -30,7 +30,7 @@ def _perturbed(quick: bool) -> Data:
     data = {}
     for V, std in product(_SIMILARITIES, _PERTURBATIONS):
         model = two_tasks(V, perturbation=std, N=20 if quick else 1000)
-        for kind, result in theory_and_sgd(model, quick).items():
+        for kind, result in theory_and_sgd(model, runs=2 if quick else 10).items():
             data[f"{kind}-{V}-{std}"] = result
     return data
 
@@ -48,7 +48,9 @@ def _draw_perturbed(data: Data) -> Figure:
 
 
 def _switch(quick: bool) -> Data:
-    return theory_and_sgd(two_tasks(1, N=20 if quick else 2000), quick)
+    return theory_and_sgd(
+        two_tasks(1, N=20 if quick else 2000), runs=2 if quick else 10
+    )
 
 
 def _draw_switch(data: Data) -> Figure:
@@ -78,11 +80,11 @@ def _draw_similarity(data: Data) -> Figure:
     for task, name in enumerate(["forgetting", "transfer"]):
         errors, plain, logged = axes[task]
         for V in shown.similarity.values:
-            curve = shown.sel(similarity=V, task=task).clip(1e-7)
+            curve = shown.sel(similarity=V, task=task)
             colour = colormaps["viridis"](0.9 * V)
             errors.semilogy(grid.tau, curve, color=colour, label=f"$V$ = {V:g}")
-        errors.set(xlabel=r"$\tau$", ylabel=rf"$\epsilon_{'AB'[task]}$", ylim=(1e-6, 1))
-        errors.legend(frameon=False, fontsize="small")
+        errors.set(xlabel=r"$\tau$", ylabel=rf"$\epsilon_{'AB'[task]}$", ylim=(1e-5, 1))
+        errors.legend(frameon=False, fontsize="small", loc="lower left", ncols=2)
         for ax, variable in (plain, name), (logged, f"log_{name}"):
             ld.plot.against(grid, "similarity", variable, tau=75, ax=ax)
             ax.set_title(r"at $\tau$ = 75")

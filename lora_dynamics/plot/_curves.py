@@ -55,7 +55,7 @@ def errors(
 
     _draw(ax, results, "error", name, line, floor=ERROR_FLOOR if log else None)
     ax.set(ylabel=style.label("error"), yscale="log" if log else "linear")
-    ax.legend(frameon=False)
+    style.legend(ax, beside=len(set(ax.get_legend_handles_labels()[1])) > 3)
     return ax
 
 
@@ -71,13 +71,15 @@ def order_parameters(
         row, column = entry
         if block in ("Q", "Q_adapted", "T", "S", "Phi") and row > column:
             return None
+        if block == "h" and results[0].tasks == 1:
+            return f"$h_{{{column + 1}}}$"
         first = task_name(row) if block == "h" else row + 1
         return f"${symbol}_{{{first},{column + 1}}}$"
 
     _draw(ax, results, block, name, line, floor=None)
     ax.set_ylabel(style.label(block))
-    if 0 < len(ax.get_legend_handles_labels()[1]) <= 10:
-        ax.legend(frameon=False, ncols=2, fontsize="small")
+    if 0 < len(ax.get_legend_handles_labels()[1]) <= 11:
+        style.legend(ax, beside=True)
     return ax
 
 
@@ -129,7 +131,7 @@ def _draw(
             look: dict[str, Any] = {"color": colour, "label": name(entry)}
             if isinstance(result, Solution):
                 look |= {
-                    "linestyle": style.dash(len(drawn)),
+                    "linestyle": style.dash(len(drawn) + number // style.COLOURS),
                     "gid": f"theory {len(drawn)}",
                 }
                 ax.plot(tau, mean, **look | line)

@@ -47,6 +47,7 @@ def against(
                 color=colour,
                 marker=marker,
                 markersize=4,
+                markevery=max(1, len(x) // 15),
                 label=", ".join(words),
             )
             if repeats:
@@ -61,8 +62,7 @@ def against(
                 )
             number += 1
     ax.set(xlabel=style.label(axis), ylabel=", ".join(map(style.label, variables)))
-    if ax.get_legend_handles_labels()[1]:
-        ax.legend(frameon=False)
+    style.legend(ax)
     return ax
 
 
@@ -109,7 +109,8 @@ def front(points: xarray.Dataset, *, ax: Axes | None = None, **line: Any) -> Axe
     checks.require_type("points", points, xarray.Dataset)
     checks.choice("A variable of points", "reached", list(points))
     ax, met = style.axes(ax), points.isel(target_error=points.reached.values)
-    look = {"color": style.colour(len(ax.lines)), "marker": style.marker(len(ax.lines))}
+    number = len(ax.lines)
+    look: Any = {"color": style.colour(number), "marker": style.marker(number)}
     ax.plot(met.transfer, met.forgetting, **look | line)
     ax.set(xlabel="transfer", ylabel="forgetting")
     return ax
@@ -138,7 +139,7 @@ def history(tuning: Tuning, *, ax: Axes | None = None) -> Axes:
             label="failed or off target",
         )
     ax.set(xlabel="step", ylabel="objective")
-    ax.legend(frameon=False)
+    style.legend(ax)
     return ax
 
 
@@ -159,4 +160,6 @@ def _at(
 
 
 def _setting(name: object, value: Any) -> str:
-    return value if isinstance(value, str) else f"{style.label(name)} = {value:.4g}"
+    if isinstance(value, str):
+        return style.label(value)
+    return f"{style.label(name)} = {value:.4g}"

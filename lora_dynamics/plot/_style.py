@@ -1,11 +1,13 @@
 """Colours, line styles and the papers' symbols."""
 
 import re
+from typing import Any
 
 import matplotlib.pyplot as plt
 from matplotlib.axes import Axes
 
 _COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
+COLOURS = len(_COLOURS)
 _DASHES = ("-", "--", "-.", ":")
 _MARKERS = "osD^vP"
 
@@ -16,6 +18,9 @@ _SYMBOLS = {
     "beta": r"$\beta$",
     "rank": "rank $r$",
     "noise": r"label noise $\sigma$",
+    "lora": "LoRA",
+    "sdgm": "SDGM",
+    "inverse_sdgm": "inverse SDGM",
     **{f"eta_{x}": rf"$\eta_{x}$" for x in "JhAD"},
     **{x: f"${x}$" for x in "KMNQRUTSVDh"},
     **{x: rf"$\{x}$" for x in ("Phi", "Xi", "Gamma", "Lambda")},
@@ -32,6 +37,21 @@ def label(name: object) -> str:
 
 def axes(ax: Axes | None) -> Axes:
     return plt.subplots(layout="constrained")[1] if ax is None else ax
+
+
+def legend(ax: Axes, *, beside: bool = False) -> None:
+    """A legend that names each label once, with those of simulations last.
+
+    Many curves leave it no room, so it can go `beside` the axes.
+    """
+    place: Any = {"loc": "center left", "bbox_to_anchor": (1, 0.5)} if beside else {}
+    handles: dict[str, Any] = {}
+    for handle, text in zip(*ax.get_legend_handles_labels(), strict=True):
+        handles.setdefault(text, handle)
+    texts = sorted(handles, key=lambda text: text.startswith("SGD"))
+    if texts:
+        shown = [handles[text] for text in texts]
+        ax.legend(shown, texts, frameon=False, fontsize="small", **place)
 
 
 def colour(index: int) -> str:
