@@ -19,6 +19,7 @@ benchmark: $(READY)
 	$(BIN)/python benchmarks/solve.py
 	$(BIN)/python benchmarks/sweep.py
 	$(BIN)/python benchmarks/simulate.py
+	$(BIN)/python benchmarks/linear.py
 
 $(READY): pyproject.toml
 	$(PYTHON) -m venv .venv

@@ -143,7 +143,7 @@ def test_derivative_in_ridge(ridge):
     def totals(ridge):
         result = ld.linear.sequential_ridge(tasks, ridge)
         tables = result.forgetting, result.forgetting_by_overlap, result.bound
-        return jax.numpy.stack([table.sum() for table in tables])
+        return jax.numpy.stack(tables).sum(axis=(1, 2))
 
     h = 1e-6
     one_sided = (4 * totals(ridge + h) - totals(ridge + 2 * h) - 3 * totals(ridge)) / 2

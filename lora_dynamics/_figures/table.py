@@ -1,6 +1,6 @@
 """Every figure, by name."""
 
-from . import follow_up, low_rank, one_task, two_tasks
+from . import follow_up, linear, low_rank, one_task, two_tasks
 from .recipe import Recipe
 
 FIGURES: dict[str, Recipe] = {
@@ -8,4 +8,5 @@ FIGURES: dict[str, Recipe] = {
     **two_tasks.FIGURES,
     **low_rank.FIGURES,
     **follow_up.FIGURES,
+    **linear.FIGURES,
 }
