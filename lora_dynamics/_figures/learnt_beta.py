@@ -9,7 +9,7 @@ import lora_dynamics as ld
 from .recipe import Data, Recipe, panels
 
 _KINDS = ("constant", "learnt", "scheduled")
-_RATES_OF_BETA = (0.1, 0.3, 1, 3, 10)
+_RATES_OF_BETA = (0.1, 1)
 _SLACK = 1.05
 """The target for ε_B, as a multiple of its final value at β = 1."""
 
@@ -53,7 +53,7 @@ def _one_seed(params: ld.LoRAParams, quick: bool) -> xarray.Dataset:
     )
     flat = constant.replace(beta=ld.Curve([constant.beta] * 5))
     scheduled = ld.tune(
-        flat, ["beta"], objective, steps=2 if quick else 100, progress=False
+        flat, ["beta"], objective, steps=2 if quick else 50, progress=False
     ).params
     solutions = [solve(each) for each in (constant, learnt, scheduled)]
     return xarray.Dataset(

@@ -1,6 +1,14 @@
 """Every figure, by name."""
 
-from . import follow_up, learnt_beta, low_rank, one_task, tuned_protocol, two_tasks
+from . import (
+    follow_up,
+    learnt_beta,
+    linear,
+    low_rank,
+    one_task,
+    tuned_protocol,
+    two_tasks,
+)
 from .recipe import Recipe
 
 FIGURES: dict[str, Recipe] = {
@@ -10,4 +18,5 @@ FIGURES: dict[str, Recipe] = {
     **follow_up.FIGURES,
     **learnt_beta.FIGURES,
     **tuned_protocol.FIGURES,
+    **linear.FIGURES,
 }

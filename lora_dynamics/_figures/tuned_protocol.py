@@ -27,7 +27,7 @@ def _sdgm(seed: int, quick: bool) -> ld.Experiment:
 
 
 def _compute(quick: bool) -> Data:
-    seen, unseen = ([0], [100, 101]) if quick else (range(6), list(range(100, 108)))
+    seen, unseen = ([0], [100, 101]) if quick else (range(4), list(range(100, 108)))
     sdgm = _sdgm(0, quick)
     starts = [sdgm.start.replace(seed=seed) for seed in seen]
     target = 1.02 * np.mean(
@@ -44,8 +44,8 @@ def _compute(quick: bool) -> Data:
             sdgm,
             _RATES,
             objective,
-            steps=1 if quick else 30,
-            learning_rate=0.2,
+            steps=1 if quick else 20,
+            learning_rate=0.25,
             over={"start.seed": seen},
             bounds={"stages[1].eta_h": bounds},
             progress=False,

@@ -101,9 +101,7 @@ def tune(
         raise ValueError(f"over must not name a tuned parameter, got {both.pop()!r}.")
     if optimizer is None:
         rate = float(checks.real("learning_rate", learning_rate, checks.POSITIVE))
-        schedule = optax.cosine_decay_schedule(rate, max(steps, 1), alpha=0.05)
-        # Gradients change by orders of magnitude between plateaus, so memory is short.
-        optimizer = optax.adam(schedule, b1=0.7, b2=0.9, eps=1e-12)
+        optimizer = _default_optimizer(rate, steps)
 
     values = {name: np.asarray(get(model, name)) for name in domains}
     coordinates = {
@@ -124,6 +122,23 @@ def tune(
         history[best],
         np.array(history),
         {name: np.stack([point[name] for point in path]) for name in domains},
+    )
+
+
+def _default_optimizer(rate: float, steps: int) -> optax.GradientTransformation:
+    """Adam on the gradient's direction alone.
+
+    Gradients change by orders of magnitude across a plateau or a constraint. One large
+    one would fill Adam's memory, and stall the descent along the constraint.
+    """
+
+    def direction(gradient: Any, _: Any) -> Any:
+        norm = jnp.linalg.norm(ravel_pytree(gradient)[0])
+        return jax.tree.map(lambda x: x / jnp.where(norm > 0, norm, 1), gradient)
+
+    schedule = optax.cosine_decay_schedule(rate, max(steps, 1), alpha=0.05)
+    return optax.chain(
+        optax.stateless(direction), optax.adam(schedule, b1=0.5, b2=0.99)
     )
 
 
