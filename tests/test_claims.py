@@ -96,7 +96,7 @@ def test_adapter_leaves_its_plateau_when_sgd_does():
     runs = ld.simulate(target, start=start, runs=8)
     assert np.all(runs.error[:, -1, 1] < 0.05)
     times = theory.tau[np.argmax(runs.error[..., 1] < 0.05, axis=1)]
-    expected = theory.tau[np.argmax(theory.error[:, 1] < 0.05)]
+    expected = float(theory.tau[np.argmax(theory.error[:, 1] < 0.05)])
     assert np.median(times) == pytest.approx(expected, rel=0.1)
 
 
