@@ -53,7 +53,7 @@ def _digits(rows: np.ndarray, angle: float, side: int) -> tuple[np.ndarray, np.n
 @cache
 def _tangent_tasks(quick: bool) -> list[tuple[Any, Any]]:
     """Odd against even for a linearised network: new images at each angle, then at 0°."""
-    count, side, width = (12, 7, 4) if quick else (400, 28, 100)
+    count, side, width = (12, 14, 16) if quick else (400, 28, 100)
     rows = np.random.default_rng(0).permutation(len(_mnist())).reshape(10, -1)
     key = jax.random.key(0)
     network = eqx.nn.MLP(side**2, "scalar", width, 2, dtype=jnp.float32, key=key)
