@@ -1,4 +1,5 @@
 import os
+from importlib.metadata import version
 from pathlib import Path
 
 # Compiling is most of the tests' time, so they and their subprocesses share a cache.
@@ -6,6 +7,9 @@ from pathlib import Path
 CACHE = Path(__file__).parent.parent / ".cache"
 os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(CACHE / "jax"))
 os.environ.setdefault("EQX_ON_ERROR", "nan")
+# This release has an older code generator too, which compiles a third faster.
+if version("jaxlib").startswith("0.10."):
+    os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
 os.environ["MPLBACKEND"] = "Agg"
 
 import jax  # noqa: E402

@@ -122,7 +122,7 @@ def test_compiled_code_is_cached_between_runs(tmp_path):
     environment = {
         name: value
         for name, value in os.environ.items()
-        if not name.startswith(("JAX", "EQX"))
+        if not name.startswith(("JAX", "EQX", "XLA"))
     } | {"XDG_CACHE_HOME": str(tmp_path), "HOME": str(tmp_path)}
     program = os.path.join(os.path.dirname(sys.executable), "lora-dynamics")
     subprocess.run([program, "solve", *SMALL.split()], env=environment, check=True)

@@ -106,7 +106,7 @@ ALL = ld.LoRAParams(
 def test_gradients_in_every_option_and_through_a_closure():
     @jax.jit
     def loss(params, final_beta):
-        params = params.replace(beta=optax.linear_schedule(1.0, final_beta, 8))
+        params = params.replace(beta=optax.linear_schedule(1.0, final_beta, 16))
         solution = ld.solve(params, rtol=1e-10)
         return solution.forgetting[-1] + solution.error[150, 1] + solution.beta[-1]
 

@@ -68,7 +68,9 @@ def _tangent_tasks(quick: bool) -> list[tuple[Any, Any]]:
     for s, t in zip(*np.tril_indices(len(features)), strict=True):
         kernel[s, :, t] = features[s] @ features[t].T
         kernel[t, :, s] = kernel[s, :, t].T
-    root = np.linalg.cholesky(kernel.reshape(len(features) * count, -1))
+    # The kernel may be singular, which Cholesky's method refuses.
+    values, vectors = np.linalg.eigh(kernel.reshape(len(features) * count, -1))
+    root = vectors * np.sqrt(np.maximum(values, 0))
     return list(zip(np.split(root, len(features)), targets, strict=True))
 
 

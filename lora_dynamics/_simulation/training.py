@@ -87,12 +87,17 @@ def _block(
         shown = (
             examples.shown[0] if rule.replay is None else _rows(examples.shown, b, 1)[0]
         )
-        each = jax.vmap(
-            lambda z, label: sgd_step(shifted, plastic, z, label, shown, rule, g, N)
-        )
-        readouts, push = each(now, _rows(labels, b, size))
-        readout, push = jax.tree.map(lambda x: x.mean(0), readouts), push / size
-        z = kept[None] * z - total(push[:, None] * _rows(overlaps, b, size)[:, :, None])
+        one = partial(sgd_step, shifted, plastic, shown=shown, rule=rule, g=g, N=N)
+        if size == 1:  # XLA fuses this far better than a batch of one.
+            readout, push = one(now[0], _rows(labels, b, 1)[0])
+            z = kept[None] * z - push[None] * _rows(overlaps, b, 1)[0][:, None]
+            push = push[None]
+        else:
+            readouts, push = jax.vmap(one)(now, _rows(labels, b, size))
+            readout, push = jax.tree.map(lambda x: x.mean(0), readouts), push / size
+            z = kept[None] * z - total(
+                push[:, None] * _rows(overlaps, b, size)[:, :, None]
+            )
         pushes = jax.lax.dynamic_update_slice_in_dim(
             pushes, push, b * size, 0, allow_negative_indices=False
         )

@@ -18,6 +18,7 @@ from .. import _checks as checks
 from .._experiment.experiment import Experiment, Model
 from .._experiment.lora import LoRAParams
 from .._experiment.paths import differentiable, get, put
+from .._solution.solution import Solution
 from .._solution.solve import solve
 from .._status import Status
 from .coordinates import Coordinate
@@ -145,19 +146,21 @@ def _default_optimizer(rate: float, steps: int) -> optax.GradientTransformation:
 def _averaged(
     objective: Objective, cases: list[Model], options: dict[str, Any]
 ) -> Callable[[Values], tuple[float, Values, Status]]:
-    # Not under jit: the solve and its gradient are, so a new objective compiles nothing.
-    def loss(values: Values, case: Model) -> tuple[Array, Array]:
-        solution = solve(put(case, values), **options)
+    def number(solution: Solution) -> Array:
         value = jnp.asarray(objective(solution), float)
         if value.ndim:
             raise ValueError(
                 f"objective must give one number, got shape {value.shape}."
             )
-        return value, solution.status
+        return value
 
     def evaluate(values: Values) -> tuple[float, Values, Status]:
+        # The two halves of the chain rule apart, so that one compiled gradient of the
+        # solve serves every objective.
         def one(case: Model) -> Any:
-            return jax.device_get(jax.value_and_grad(loss, has_aux=True)(values, case))
+            solution, pull = jax.vjp(lambda x: solve(put(case, x), **options), values)
+            value, weights = jax.value_and_grad(number, allow_int=True)(solution)
+            return jax.device_get(((value, solution.status), *pull(weights)))
 
         results = jax.tree.map(lambda *x: np.stack(x), *in_parallel(one, cases))
         (value, status), gradient = results
