@@ -20,3 +20,8 @@ import lora_dynamics  # noqa: E402, F401  (switches float64 on)
 jax.config.update("jax_numpy_rank_promotion", "raise")
 settings.register_profile("quick", max_examples=20, deadline=None, derandomize=True)
 settings.load_profile("quick")
+
+
+def pytest_make_parametrize_id(val, argname):
+    # Archives hold a time stamp, and the workers must agree on the tests' names.
+    return argname if isinstance(val, bytes) else None
