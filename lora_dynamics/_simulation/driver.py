@@ -35,6 +35,8 @@ class Leg(NamedTuple):
     engine: Engine
     replayed: Engine | None
     stops: Sequence[int]
+    fractions: Sequence[float]
+    """How much of the stage has passed at each stop."""
 
 
 def legs_of(
@@ -49,11 +51,12 @@ def legs_of(
             None if stage.replay is None else fitted(engines[stage.replay_task], stage)
         )
         steps = float(stage.duration) * float(engine.N)
+        asked = np.append(fraction[saved_in == index], 1)
         # The nudge settles ties, which rounding in the fraction would settle at random.
-        stops = np.append(fraction[saved_in == index], 1) * steps * (1 + 1e-13)
-        legs.append(
-            Leg(stage, engine, replayed, np.rint(stops).astype(np.int64).tolist())
-        )
+        stops = np.rint(asked * steps * (1 + 1e-13)).astype(np.int64)
+        # A schedule of β runs its course even in a stage too short for a step.
+        passed = stops / stops[-1] if stops[-1] else asked
+        legs.append(Leg(stage, engine, replayed, stops.tolist(), passed.tolist()))
     return legs
 
 
@@ -79,7 +82,7 @@ def follow(
     side trip that is then dropped, so the stops have no effect on the runs.
     """
     rules = jax.device_get(protocol.rules)
-    for index, (stage, engine, replayed, stops) in enumerate(legs):
+    for index, (stage, engine, replayed, stops, fractions) in enumerate(legs):
         own_keys, rule = jax.device_put((_stage_keys(keys, index), pick(rules, index)))
         weights = seen = enter(weights, own_keys, protocol, index, engine)
         if stage.consolidation is None:
@@ -91,7 +94,7 @@ def follow(
             1, _WORK_PER_CALL // (weights.W.size * max(engine.block, 8))
         )
         done = 0
-        for stop in stops:
+        for stop, fraction in zip(stops, fractions, strict=True):
             blocks, rest = divmod(stop, engine.steps)
             while done < blocks:
                 count = min(blocks - done, blocks_per_call)
@@ -109,7 +112,7 @@ def follow(
             if rule.consolidation is not None:
                 seen = without_anchors(seen, engine)
             if rule.beta_shift is not None:
-                seen = _with_scheduled_beta(seen, rule, stop / max(stops[-1], 1))
+                seen = _with_scheduled_beta(seen, rule, fraction)
             yield seen
         weights = seen
         report(stops[-1] % engine.steps)
