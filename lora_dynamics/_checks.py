@@ -2,9 +2,12 @@
 
 import math
 import numbers
+import os
 import reprlib
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -17,6 +20,9 @@ MAX_ROWS = 512
 
 MAX_BYTES = 4 * 2**30
 """The most memory that the arrays of one request may take."""
+
+MAX_ITEMS = 10**7
+"""The most items that are read from a range or an iterator, which may have no end."""
 
 
 @dataclass(frozen=True)
@@ -54,14 +60,7 @@ def real(
     A tracer cannot raise, so outside its domain it becomes NaN, which fails the solve.
     """
     traced = is_traced(value)
-    try:
-        array: Any = jnp.asarray(value) if traced else np.asarray(value)
-    except ValueError:
-        raise ValueError(
-            f"{name} must have rows of equal length, got {reprlib.repr(value)}."
-        ) from None
-    if array.dtype.kind not in "iuf":
-        raise TypeError(f"{name} must be real, got {reprlib.repr(value)}.")
+    array = _numbers(name, value, jnp if traced else np)
     if shape is not None:
         require_shape(name, array, shape)
     with np.errstate(over="ignore"):
@@ -74,6 +73,24 @@ def real(
             f"{name} must be {domain.description}, got {array[~inside].flat[0]}."
         )
     return converted
+
+
+def _numbers(name: str, value: Any, xp: Any) -> Any:
+    if isinstance(value, range):
+        value = listed(name, value)
+    if type(value) is int and abs(value) >= 2**63:  # NumPy has no type for it.
+        value = float(value) if abs(value) < 1e308 else math.inf
+    if np.ma.is_masked(value):
+        raise ValueError(f"{name} must have no gaps, got masked entries.")
+    try:
+        array = xp.asarray(value)
+    except ValueError:
+        raise ValueError(
+            f"{name} must have rows of equal length, got {reprlib.repr(value)}."
+        ) from None
+    if array.dtype.kind not in "iuf":
+        raise TypeError(f"{name} must be real, got {reprlib.repr(value)}.")
+    return array
 
 
 def require_shape(name: str, array: Array, shape: tuple[int, ...]) -> None:
@@ -95,8 +112,43 @@ def integer(name: str, value: Any, low: int, high: int | None = None) -> int:
         raise TypeError(f"{name} must be a plain integer, got {reprlib.repr(value)}.")
     if int(value) < low or (high is not None and int(value) > high):
         allowed = f"at least {low}" if high is None else f"from {low} to {high}"
-        raise ValueError(f"{name} must be {allowed}, got {value}.")
+        raise ValueError(f"{name} must be {allowed}, got {reprlib.repr(int(value))}.")
     return int(value)
+
+
+def is_list(value: Any) -> bool:
+    """Whether `value` has items, as text and an array of no dimensions do not."""
+    text = isinstance(value, str | bytes)
+    return isinstance(value, Iterable) and not text and getattr(value, "ndim", 1) != 0
+
+
+def listed(name: str, value: Any, *, empty: bool = True) -> list[Any]:
+    if not is_list(value):
+        raise TypeError(f"{name} must be a list, got {reprlib.repr(value)}.")
+    items = list(islice(value, MAX_ITEMS + 1))
+    if len(items) > MAX_ITEMS:
+        raise ValueError(f"{name} must have at most {MAX_ITEMS:,} items, got more.")
+    if not (items or empty):
+        raise ValueError(f"{name} must have at least one item, got none.")
+    return items
+
+
+def names(name: str, value: Any) -> list[str]:
+    """One name or a list of them, as a list without repeats."""
+    items = [value] if isinstance(value, str) else listed(name, value)
+    for item in items:
+        if not isinstance(item, str):
+            raise TypeError(f"{name} must hold names, got {reprlib.repr(item)}.")
+    return list(dict.fromkeys(items))
+
+
+def path(name: str, value: Any) -> Path:
+    """A place at which something could be written."""
+    require_type(name, value, str, os.PathLike)
+    place = Path(value)
+    if "\0" in str(place) or any(map(Path.is_file, place.parents)):
+        raise ValueError(f"{name} must be a path within a folder, got {str(place)!r}.")
+    return place
 
 
 def choice(name: str, value: Any, allowed: Collection[Any]) -> Any:
@@ -121,7 +173,7 @@ def require_rows(K: int, rank: int, teacher_rows: int) -> None:
 
 
 def require_memory(floats: float, request: str, remedy: str) -> None:
-    size = floats * jnp.result_type(float).itemsize
+    size = min(floats, 1e300) * jnp.result_type(float).itemsize
     if size > MAX_BYTES:
         raise ValueError(
             f"{request} would take {size / 2**30:.3g} GiB of memory, and the limit is "

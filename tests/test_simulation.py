@@ -223,7 +223,7 @@ def test_a_long_run_reports_progress_and_can_be_interrupted(monkeypatch):
 @pytest.mark.parametrize(
     ("keywords", "message"),
     [
-        ({"runs": 0}, "runs must be at least 1, got 0"),
+        ({"runs": 0}, "runs must be from 1 to .*, got 0"),
         ({"runs": 10**8}, "GiB of memory"),
         ({"engine": "dense", "N": 10**8}, "GiB of memory.*engine='reduced'"),
         ({"engine": "sparse"}, "engine must be one of"),

@@ -5,6 +5,7 @@ Nothing here imports JAX, so that `--help` answers at once.
 
 import argparse
 import ast
+import re
 import tomllib
 from collections.abc import Sequence
 from pathlib import Path
@@ -44,14 +45,14 @@ PARAMETERS = {
 }
 
 _TIMES = {"times": "save times: a,b,c or START:STOP:COUNT"}
-_TOLERANCES = {
+TOLERANCES = {
     "rtol": "relative tolerance (1e-6)",
     "atol": "absolute tolerance (1e-12)",
     "max_steps": "most solver steps in a stage (16384)",
 }
 _ENGINE = {"engine": "reduced (the default) or dense"}
 COMMANDS = {
-    "solve": ("Solve the ODEs of the two-task problem.", _TIMES | _TOLERANCES),
+    "solve": ("Solve the ODEs of the two-task problem.", _TIMES | TOLERANCES),
     "simulate": ("Run online SGD.", _TIMES | {"runs": "how many runs (8)"} | _ENGINE),
     "sweep": (
         "Solve or simulate on a grid of parameters.",
@@ -64,7 +65,7 @@ COMMANDS = {
         }
         | _ENGINE
         | _TIMES
-        | _TOLERANCES,
+        | TOLERANCES,
     ),
     "tune": (
         "Tune parameters by gradient descent through the ODEs.",
@@ -76,13 +77,18 @@ COMMANDS = {
             "steps": "updates to make (80)",
             "learning_rate": "of Adam (0.1)",
         }
-        | _TOLERANCES,
+        | TOLERANCES,
     ),
 }
 _LISTS, _TABLES = ("gradient", "keep", "names"), ("axes", "over")
 
 
 class _Parser(argparse.ArgumentParser):
+    def __init__(self, *arguments: Any, **keywords: Any) -> None:
+        super().__init__(*arguments, **keywords)
+        # argparse's own pattern takes -1e-3 for a flag.
+        self._negative_number_matcher = re.compile(r"-\.?\d")
+
     def error(self, message: str) -> NoReturn:
         raise ValueError(message)
 
@@ -165,16 +171,16 @@ def value(text: str) -> Any:
     """A number or a matrix; anything else stays a word, for the library to judge."""
     try:
         return ast.literal_eval(text)
-    except (ValueError, SyntaxError):
+    except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
         return text
 
 
-def values(text: str) -> list[Any]:
+def values(text: str, name: str = "times") -> list[Any]:
     if ":" not in text:
         return [value(part.strip()) for part in text.strip("[]").split(",")]
     match [value(part) for part in text.split(":")]:
         case [int() | float() as start, int() | float() as stop, int() as count] if (
-            2 <= count <= 10**6
+            2 <= count <= 10**6 and max(abs(start), abs(stop)) < 1e301
         ):
             spaced = [
                 start + (stop - start) * i / (count - 1) for i in range(count - 1)
@@ -182,7 +188,8 @@ def values(text: str) -> list[Any]:
             whole = isinstance(start + stop, int) and all(x == int(x) for x in spaced)
             return [int(x) for x in spaced] if whole else spaced
     raise argparse.ArgumentTypeError(
-        f"expected START:STOP:COUNT with a count from 2 to 1,000,000, got {text!r}"
+        f"{name} must be a,b,c or START:STOP:COUNT, with finite ends and a count from 2 "
+        f"to 1,000,000; got {text!r}"
     )
 
 
@@ -192,7 +199,7 @@ def axis(text: str) -> tuple[str, list[Any]]:
         raise argparse.ArgumentTypeError(
             f"expected NAME=a,b,c or NAME=START:STOP:COUNT, got {text!r}"
         )
-    return name.replace("-", "_"), values(rest)
+    return name.replace("-", "_"), values(rest, name)
 
 
 def _read(path: Path, command: str) -> dict[str, Any]:
@@ -214,7 +221,7 @@ def _read(path: Path, command: str) -> dict[str, Any]:
     ]
     for table, key in ranged:
         if isinstance(table.get(key), str):
-            table[key] = values(table[key])
+            table[key] = values(table[key], key)
     return settings
 
 

@@ -12,7 +12,7 @@ import lora_dynamics as ld
 
 from .. import _checks as checks
 from .._solution.result import task_name
-from .arguments import PARAMETERS
+from .arguments import PARAMETERS, TOLERANCES
 
 _SERIES = ("tau", "error", "forgetting", "transfer", "log_forgetting", "log_transfer")
 
@@ -116,17 +116,16 @@ def _tune(
     tuning = ld.tune(params, names, objective, **options)
     tuned = {name: getattr(tuning.params, name) for name in tuning.path}
     data = {"params": tuned, "value": tuning.value, "history": tuning.history}
-    table = f"{tuning!r}\n{ld.solve_lora(tuning.params)!r}"
+    accuracy = {name: options[name] for name in TOLERANCES if name in options}
+    table = f"{tuning!r}\n{ld.solve_lora(tuning.params, **accuracy)!r}"
     return Report(table, data, lambda: ld.plot.history(tuning), tuning.params)
 
 
 def _require_writable(picture: Any, out: Any) -> None:
     """Refuse a bad path before the work, not after it."""
     for name, path in [("plot", picture), ("out", out)]:
-        if path is not None:
-            checks.require_type(name, path, str)
-            if Path(path).is_dir() or any(map(Path.is_file, Path(path).parents)):
-                raise ValueError(f"{name} must be the path of a file, got {path!r}")
+        if path is not None and checks.path(name, path).is_dir():
+            raise ValueError(f"{name} must be the path of a file, got {path!r}")
     if picture is not None:
         checks.choice(
             "The suffix of plot",

@@ -52,8 +52,8 @@ class Perturb(Entry):
         scale = jnp.ones(state.K)
         if self.renormalise:
             norms = jnp.diag(state.Q)
-            safe = jnp.where(norms > 0, norms, 1)
-            scale = jnp.where(norms > 0, jnp.sqrt(safe / (safe + self.std**2)), 0)
+            length = jnp.sqrt(jnp.where(norms > 0, norms, 1))
+            scale = jnp.where(norms > 0, length / jnp.hypot(length, self.std), 0)
         return Change(
             mix=jnp.diag(jnp.pad(scale, (0, state.rank), constant_values=1)),
             fresh=jnp.pad(self.std * scale, (0, state.rank)),

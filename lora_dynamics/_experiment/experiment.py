@@ -12,7 +12,7 @@ from .._integrals.named import checked_activation
 from .._record import Record
 from .._state.draw import Draw, drawn_state, seed_key
 from .._state.gram import lower_factor
-from .._state.order_parameters import OrderParameters, with_adapter
+from .._state.order_parameters import OrderParameters, checked_start, with_adapter
 from .stage import Stage
 
 
@@ -22,6 +22,11 @@ class Model(Record):
     @abc.abstractmethod
     def experiment(self, start: OrderParameters | None = None) -> "Experiment":
         """The general form, from `start` if one is given."""
+
+
+def _start(value: Any) -> Draw | OrderParameters:
+    checks.require_type("start", value, Draw, OrderParameters)
+    return value if isinstance(value, Draw) else checked_start(value)
 
 
 def _stages(value: Any) -> tuple[Stage, ...]:
@@ -43,7 +48,7 @@ class Experiment(Model):
             and the teachers alike.
     """
 
-    start: Draw | OrderParameters
+    start: Draw | OrderParameters = eqx.field(converter=_start)
     stages: Any = eqx.field(converter=_stages)
     activation: Any = eqx.field(
         default="erf", static=True, converter=checked_activation
@@ -51,12 +56,6 @@ class Experiment(Model):
 
     def __check_init__(self) -> None:
         start = self.start
-        checks.require_type("start", start, Draw, OrderParameters)
-        if isinstance(start, OrderParameters) and start.gram.ndim != 2:
-            raise ValueError(
-                "start must be a single state, got a batch of shape "
-                f"{start.gram.shape[:-2]}."
-            )
         for index, stage in enumerate(self.stages):
             checks.integer(f"stages[{index}].task", stage.task, 0, start.tasks - 1)
             checks.integer(

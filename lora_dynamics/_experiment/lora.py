@@ -10,7 +10,7 @@ from .._checks import CORRELATION, COUNT, NON_NEGATIVE, PROBABILITY, SEED
 from .._integrals.named import checked_activation
 from .._record import choice_field, integer_field, real_field
 from .._state.draw import ADAPTER_INITS, Draw, initial_D
-from .._state.order_parameters import OrderParameters, with_adapter
+from .._state.order_parameters import OrderParameters, checked_start, with_adapter
 from .._state.teachers import Teachers
 from .entries import FreezeUnits, MaskAdapter
 from .experiment import Experiment, Model
@@ -164,7 +164,7 @@ class LoRAParams(Model):
         return source.replace(duration=self.target_duration, task=1, **changes)
 
     def _completed(self, start: OrderParameters, draw: Draw) -> OrderParameters:
-        checks.require_type("start", start, OrderParameters)
+        start = checked_start(start)
         sizes = (start.K, start.M, start.rank or self.rank, start.tasks)
         if sizes != (self.K, self.M, self.rank, 2):
             raise ValueError(

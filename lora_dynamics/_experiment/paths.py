@@ -2,11 +2,13 @@
 
 import dataclasses
 import re
+import reprlib
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
+from .. import _checks as checks
 from .._checks import Domain
 from .._record import Record
 from .._state.draw import Draw, initial_D
@@ -32,12 +34,13 @@ def parameters(
                 yield from parameters(item, f"{name}[{index}].")
 
 
-def domain_of(model: Model, name: str) -> Domain | None:
+def domain_of(model: Model, name: str, argument: str) -> Domain | None:
     """The values that a real parameter may take; None for a static one."""
     fields = dict(parameters(model))
     if not isinstance(name, str) or name not in fields:
         raise ValueError(
-            f"{name!r} is not a parameter. The parameters are {', '.join(fields)}."
+            f"{argument} must name parameters, got {reprlib.repr(name)}. The parameters "
+            f"are {', '.join(fields)}."
         )
     return fields[name].metadata.get("domain")
 
@@ -45,11 +48,11 @@ def domain_of(model: Model, name: str) -> Domain | None:
 def differentiable(model: Model, names: Any, argument: str) -> dict[str, Domain]:
     """The domains of `names`, which must be real parameters."""
     domains = {}
-    for name in [names] if isinstance(names, str) else names:
-        domain = domain_of(model, name)
+    for name in checks.names(argument, names):
+        domain = domain_of(model, name, argument)
         if domain is None or domain.whole:
             raise ValueError(
-                f"{argument} must name real parameters, and {name!r} has no derivative."
+                f"{argument} must name real parameters, but {name!r} has no derivative."
             )
         domains[name] = domain
     return domains

@@ -43,12 +43,15 @@ class Curve(Schedule):
 
     def __call__(self, fraction: Any) -> Array:
         """The curve at `fraction` of the stage, which may be an array."""
+        return self._at(checks.real("fraction", fraction, shape=None))
+
+    def at(self, fraction: Array, duration: Array) -> Array:
+        return self._at(fraction)
+
+    def _at(self, fraction: Array) -> Array:
         n, t = len(self.values) - 1, jnp.asarray(fraction, float)
         basis = [float(comb(n, k)) * t**k * (1 - t) ** (n - k) for k in range(n + 1)]
         return jnp.stack(basis, axis=-1) @ self.values
-
-    def at(self, fraction: Array, duration: Array) -> Array:
-        return self(fraction)
 
 
 class Function(Schedule):
@@ -84,10 +87,11 @@ def _wrapped(name: str, function: Callable[[Array], Any]) -> Function:
 
     try:
         pure, closed_over = jax.closure_convert(single, jnp.zeros(()))
-    except (TypeError, ValueError) as error:
+    except Exception as error:
+        reason = str(error).partition("\n")[0]
         raise TypeError(
             f"{name} must be a JAX function from one time to one number (use jnp and "
-            f"jnp.where, not numpy and if), but: {str(error).splitlines()[0]}"
+            f"jnp.where, not numpy and if), but: {reason}"
         ) from error
     # What the function closes over must be a leaf if it is being differentiated.
     if closed_over:

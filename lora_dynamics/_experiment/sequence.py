@@ -35,10 +35,9 @@ def sequence(
     checks.require_type("params", params, LoRAParams)
     checks.require_type("teachers", teachers, Teachers)
     adapter = checks.choice("adapter", adapter, ("keep", "merge", "replace"))
-    if not hasattr(order, "__len__") or len(order) == 0:
-        raise ValueError(f"order must be a non-empty list of tasks, got {order!r}.")
     order = [
-        checks.integer("Each task in order", x, 0, len(teachers.v) - 1) for x in order
+        checks.integer("Each task in order", task, 0, len(teachers.v) - 1)
+        for task in checks.listed("order", order, empty=False)
     ]
 
     two_tasks = params.experiment()

@@ -14,6 +14,8 @@ from .engine import Engine
 from .reduced import Reduced
 
 ENGINES = ("reduced", "dense")
+MAX_RUNS = 2**32
+"""Runs are numbered by 32 bits."""
 
 
 def checked_engines(
@@ -72,7 +74,9 @@ def _on_data(
 
 def require_room(experiment: Experiment, engine: Engine, runs: int, times: int) -> None:
     start, rows = experiment.start, _rows(experiment)
-    block = max(fitted(engine, stage).block for stage in experiment.stages)
+    engines = [fitted(engine, stage) for stage in experiment.stages]
+    block = max(each.block for each in engines)
+    batch_size = max(each.batch_size for each in engines)
     dense = isinstance(engine, Dense)
     width = engine.width if dense else rows + 2 * block
     state = rows**2 + start.K * (start.rank + start.tasks + 1)
@@ -80,8 +84,8 @@ def require_room(experiment: Experiment, engine: Engine, runs: int, times: int) 
     saved = 4 * (times + len(experiment.stages)) * state
     checks.require_memory(
         runs * (working + saved),
-        f"Simulating runs={runs} with K={start.K} and N={float(engine.N):g} at "
-        f"{times} times",
+        f"Simulating runs={runs} with K={start.K}, N={float(engine.N):g} and "
+        f"batch_size={batch_size:g} at {times} times",
         "Pass fewer runs or times, or a smaller batch_size"
         + (", or use engine='reduced'." if dense else "."),
     )

@@ -23,7 +23,7 @@ from .._simulation.dataset import Dataset, held_out_error
 from .._simulation.dense import Dense
 from .._simulation.driver import follow, legs_of
 from .._simulation.engine import Engine, Weights
-from .._simulation.request import checked_engines, require_room
+from .._simulation.request import MAX_RUNS, checked_engines, require_room
 from .._simulation.start import begin
 from .._state.draw import Draw
 from .._state.order_parameters import OrderParameters, mix_rows
@@ -76,7 +76,7 @@ def simulate(
             "Use solve there."
         )
     experiment, own = model.experiment(start), model.experiment().start
-    runs = checks.integer("runs", runs, 1)
+    runs = checks.integer("runs", runs, 1, MAX_RUNS)
     times = checked_times(times, experiment)
     independent = checks.choice("independent_starts", independent_starts, (False, True))
     progress = checks.choice("progress", progress, (False, True))

@@ -11,17 +11,22 @@ from .. import _checks as checks
 _ROUNDING = 1e-6
 
 
-def require_gram(name: str, gram: Float[Array, "n n"]) -> None:
+def require_gram(
+    name: str, gram: Float[Array, "n n"], rounding: float = _ROUNDING
+) -> None:
     if checks.is_traced(gram):
         return
-    values = np.asarray(gram)
-    tolerance = _ROUNDING * len(values) * max(1, np.abs(values).max())
-    if (asymmetry := np.abs(values - values.T).max()) > tolerance:
+    # Each row on its own scale, or a long one would hide the faults of the others.
+    norms = np.sqrt(np.maximum(1, np.abs(np.diag(gram))))
+    values = np.clip(np.asarray(gram) / np.outer(norms, norms), -1e30, 1e30)
+    tolerance = rounding * len(values)
+    if np.abs(values - values.T).max() > tolerance:
         raise ValueError(
             f"{name} must be symmetric, as a Gram matrix is, but it differs from its "
-            f"transpose by {asymmetry:.3g}."
+            f"transpose by {np.abs(gram - gram.T).max():.3g}."
         )
-    if (smallest := np.linalg.eigvalsh(values)[0]) < -tolerance:
+    if np.linalg.eigvalsh(values)[0] < -tolerance:
+        smallest = np.linalg.eigvalsh(gram)[0]
         raise ValueError(
             f"{name} must be a Gram matrix (positive semidefinite), but it has the "
             f"eigenvalue {smallest:.3g}: no set of vectors has these overlaps."

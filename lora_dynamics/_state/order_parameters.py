@@ -16,6 +16,9 @@ from .teachers import default_heads
 
 Matrix = ArrayLike | Sequence[Any]
 
+# The state of a solve at a loose tolerance must still pass as a start.
+_SOLVER_ERROR = 1e-2
+
 
 class OrderParameters(Overlaps):
     """The overlaps, the heads and the adapter's D at one time.
@@ -116,7 +119,8 @@ class OrderParameters(Overlaps):
         checks.require_rows(K, rank, B.size // N)
         A = checks.real("A", np.zeros((rank, N)) if A is None else A, shape=(rank, N))
         W = jnp.concatenate([student, A, B.reshape(-1, N)])
-        return cls._complete(W @ W.T / N, D, h, v, (len(B), K, B.shape[1], rank))
+        gram = checks.real("The overlaps of J, A and teachers", W @ W.T / N, shape=None)
+        return cls._complete(gram, D, h, v, (len(B), K, B.shape[1], rank))
 
     @classmethod
     def _complete(
@@ -129,7 +133,7 @@ class OrderParameters(Overlaps):
     ) -> Self:
         tasks, K, M, rank = sizes
         return cls(
-            gram=(gram + gram.T) / 2,
+            gram=gram / 2 + gram.T / 2,
             # With no columns, D is left for the experiment to choose.
             D=jnp.zeros((K, 0)) if D is None else checks.real("D", D, shape=(K, rank)),
             h=checks.real("h", h, shape=(tasks, K)),
@@ -141,7 +145,10 @@ class OrderParameters(Overlaps):
         )
 
     def replace(self, **changes: Any) -> Self:
-        """A copy with some of `gram`, `D`, `h`, `v`, `beta` and `plastic` changed."""
+        """A copy with some of `gram`, `D`, `h`, `v`, `beta` and `plastic` changed.
+
+        It is checked when it becomes a start.
+        """
         return dataclasses.replace(self, **changes)
 
     def __repr__(self) -> str:
@@ -153,6 +160,27 @@ class OrderParameters(Overlaps):
             f"OrderParameters({sizes}; Q_ii from {norms.min():.3g} to "
             f"{norms.max():.3g}, largest |R| {np.abs(self.R).max():.3g})"
         )
+
+
+def checked_start(start: OrderParameters) -> OrderParameters:
+    """A valid copy of `start`, which may come from a failed solve or from `replace`."""
+    checks.require_type("start", start, OrderParameters)
+    gram = checks.real("start.gram", start.gram, shape=None)
+    if gram.ndim > 2:
+        raise ValueError(
+            f"start must be a single state, got a start.gram of shape {gram.shape}."
+        )
+    h = checks.matrix("start.h", start.h, "(task, K)")
+    v = checks.matrix("start.v", start.v, "(task, M)")
+    checks.require_shape("start.v", v, (len(h), v.shape[1]))
+    D, K = checks.real("start.D", start.D, shape=None), h.shape[1]
+    rank = max(len(gram) - K - v.size, 0) if gram.ndim else 0
+    checks.require_shape("start.gram", gram, (K + rank + v.size,) * 2)
+    checks.require_shape("start.D", D, (K, rank if D.size else 0))
+    require_gram("start.gram", gram, _SOLVER_ERROR)
+    beta = checks.real("start.beta", start.beta)
+    plastic = checks.real("start.plastic", start.plastic, checks.NON_NEGATIVE, (K,))
+    return OrderParameters(gram, D, h, v, beta, plastic)
 
 
 def with_adapter(state: OrderParameters, D: Array) -> OrderParameters:

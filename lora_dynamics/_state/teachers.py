@@ -1,6 +1,6 @@
 """The teachers' overlaps and heads."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
 import equinox as eqx
@@ -57,13 +57,15 @@ class Teachers(Record):
             raise ValueError(
                 f"similarity must have 1 on its diagonal, got {np.diag(S)}."
             )
-        widths: Any = M if np.ndim(M) else [M] * len(S)  # pyright: ignore[reportArgumentType]
-        widths = [checks.integer("M", width, 1) for width in widths]
+        widths = checks.listed("M", M) if checks.is_list(M) else [M] * len(S)
+        if not (v is None or isinstance(v, Mapping)):
+            v = checks.listed("v", v)
         for name, given in ("M", widths), ("v", widths if v is None else v):
             if len(given) != len(S):
                 raise ValueError(
                     f"{name} must have {len(S)} entries, one a task; got {len(given)}."
                 )
+        widths = [checks.integer("M", width, 1, checks.MAX_ROWS) for width in widths]
         checks.require_rows(1, 0, len(S) * (widest := max(widths)))
 
         xp: Any = jnp if checks.is_traced((S, v)) else np

@@ -49,7 +49,7 @@ class Coordinate:
         """The nearest value in the domain."""
         with np.errstate(over="ignore"):
             value = np.exp(free) if self.logarithmic else np.asarray(free)
-        if self.overlap_matrix:
+        if self.overlap_matrix and np.isfinite(value).all():
             value = value / max(1, np.linalg.norm(value, 2))
         limits = np.finfo(value.dtype)
         low = max(self.low, limits.tiny if self.logarithmic else limits.min)

@@ -10,12 +10,15 @@ from .. import _checks as checks
 from .._experiment.experiment import Experiment, Model
 from .._experiment.lora import LoRAParams
 from .._experiment.paths import get, put
+from .._solution.result import ERROR_FLOOR
 from .._solution.solve import solve
+from .._status import Status
 from .grid import Grid
 from .objectives import least_forgetting
-from .tune import tune
+from .tune import require_solved, tune
 
 _SOLVE_OPTIONS = ("times", "start", "rtol", "atol", "max_steps")
+_MOST_TARGETS = 2**16
 
 
 def front(
@@ -45,23 +48,27 @@ def front(
     options = {
         name: tune_options[name] for name in _SOLVE_OPTIONS if name in tune_options
     }
-    grid = Grid(model, tune_options.get("over") or {}, "over")
+    over = tune_options.get("over")
+    grid = Grid(model, {} if over is None else over, "over")
 
     def finals(model: Model) -> dict[str, np.ndarray]:
         solutions = [
             solve(put(model, x), **options) for x in grid.points(list(grid.axes))
         ]
+        require_solved(Status(max(int(each.status) for each in solutions)))
         return {
             name: np.array([getattr(solution, name)[-1] for solution in solutions])
             for name in ("forgetting", "transfer", "error")
         }
 
-    if np.ndim(targets) == 0:
-        count, own = checks.integer("targets", targets, 1), finals(model)
+    if not checks.is_list(targets):
+        count = checks.integer("targets", targets, 1, _MOST_TARGETS)
+        own = finals(model)
         last, switch = own["error"][:, 1], own["error"][:, 1] + own["transfer"]
-        targets = np.geomspace(1.01 * last.max(), switch.max(), count, endpoint=False)
+        ends = np.maximum([1.01 * last.max(), switch.max()], ERROR_FLOOR)
+        targets = np.geomspace(ends[0], ends[1], count, endpoint=False)
     targets = np.unique(checks.real("targets", targets, checks.POSITIVE, shape=None))
-    checks.integer("The number of targets", len(targets), 1)
+    checks.integer("The number of targets", len(targets), 1, _MOST_TARGETS)
 
     rows = []
     for target in targets:

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -22,8 +22,9 @@ class Grid:
     def __init__(self, model: Model, axes: Mapping[str, Any], argument: str) -> None:
         checks.require_type(argument, axes, Mapping)
         self.model = model
-        self.axes = {name: _values(model, name, axes[name]) for name in axes}
-        self.static = [name for name in axes if domain_of(model, name) is None]
+        domains = {name: domain_of(model, name, argument) for name in axes}
+        self.axes = {name: _values(name, axes[name], domains[name]) for name in axes}
+        self.static = [name for name in axes if domains[name] is None]
         self.real = [name for name in axes if name not in self.static]
 
     @property
@@ -52,17 +53,10 @@ class Grid:
         }
 
 
-def _values(model: Model, name: str, values: Any) -> Any:
-    domain = domain_of(model, name)
-    if (
-        isinstance(values, str)
-        or not isinstance(values, Iterable)
-        or getattr(values, "ndim", 1) == 0
-    ):
-        raise TypeError(f"The axis {name} must be a list of values, got {values!r}.")
-    listed = values if hasattr(values, "shape") else list(values)
-    if len(listed) == 0:  # pyright: ignore[reportArgumentType]
-        raise ValueError(f"The axis {name} must have at least one value, got none.")
+def _values(name: str, values: Any, domain: checks.Domain | None) -> Any:
+    if hasattr(values, "shape"):  # Other libraries' arrays are slow to go through.
+        values = np.asanyarray(values)
+    listed = checks.listed(f"The axis {name}", values, empty=False)
     if domain is not None:
         return checks.real(name, listed, domain, shape=None)
-    return [value.item() if hasattr(value, "item") else value for value in listed]
+    return [x.item() if getattr(x, "ndim", None) == 0 else x for x in listed]

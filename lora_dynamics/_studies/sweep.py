@@ -19,6 +19,7 @@ from .._experiment.experiment import Experiment, Model
 from .._experiment.lora import LoRAParams
 from .._experiment.paths import differentiable, get, put
 from .._experiment.times import checked_times, count_times
+from .._simulation.request import MAX_RUNS
 from .._solution.solve import MAX_STEPS, checked_accuracy, require_room
 from .._state.order_parameters import OrderParameters
 from .._status import Status
@@ -73,11 +74,11 @@ def sweep(
     """
     checks.require_type("model", model, Experiment, LoRAParams)
     grid = Grid(model, axes, "axes")
-    keep = [keep] if isinstance(keep, str) else list(dict.fromkeys(keep))
-    keep = [checks.choice("keep", name, DIMENSIONS) for name in keep]
+    keep = [checks.choice("keep", x, DIMENSIONS) for x in checks.names("keep", keep)]
     gradient = list(differentiable(model, gradient, "gradient"))
     _require_compatible(grid, keep, gradient, runs, engine)
-    runs = None if runs is None else checks.integer("runs", runs, 1)
+    runs = None if runs is None else checks.integer("runs", runs, 1, MAX_RUNS)
+    out = None if out is None else checks.path("out", out)
     accuracy = checked_accuracy(rtol, atol, max_steps)
 
     variants = grid.variants()
@@ -88,7 +89,8 @@ def sweep(
     )
     checks.require_memory(
         grid.size * columns.width,
-        f"Keeping {', '.join(keep)} at {grid.size} points",
+        f"Keeping {', '.join(keep)} at {grid.size} points"
+        + (f" and runs={runs}" if runs else ""),
         "Pass fewer times, keep less, or split the axes.",
     )
     shared, early = _plan(grid, variants, gradient, start, times)
@@ -141,9 +143,9 @@ def _require_compatible(
     engine: str | None,
 ) -> None:
     if gradient and runs is not None:
-        raise ValueError("gradient needs the theory; leave runs out.")
+        raise ValueError(f"gradient needs the theory, but runs={runs} simulates.")
     if engine is not None and runs is None:
-        raise ValueError(f"engine={engine!r} is for simulation; give runs as well.")
+        raise ValueError(f"engine={engine!r} needs runs as well, to simulate.")
     if both := set(keep) & set(grid.axes):
         raise ValueError(f"keep must not name an axis, got {both.pop()!r}.")
 

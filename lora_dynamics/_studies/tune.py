@@ -91,8 +91,10 @@ def tune(
     """
     checks.require_type("model", model, Experiment, LoRAParams)
     checks.require_type("objective", objective, Callable)  # pyright: ignore[reportArgumentType]
-    domains, bounds = differentiable(model, names, "names"), bounds or {}
-    steps = checks.integer("steps", steps, 0)
+    domains = differentiable(model, names, "names")
+    bounds = bounds if isinstance(bounds, np.ndarray) else bounds or {}
+    checks.require_type("bounds", bounds, Mapping)
+    steps = checks.integer("steps", steps, 0, checks.MAX_ITEMS)
     grid = Grid(model, {} if over is None else over, "over")
     if not domains:
         raise ValueError("names must hold at least one parameter, got none.")
@@ -103,6 +105,8 @@ def tune(
     if optimizer is None:
         rate = float(checks.real("learning_rate", learning_rate, checks.POSITIVE))
         optimizer = _default_optimizer(rate, steps)
+    elif not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
+        checks.require_type("optimizer", optimizer, optax.GradientTransformation)
 
     values = {name: np.asarray(get(model, name)) for name in domains}
     coordinates = {
@@ -146,20 +150,12 @@ def _default_optimizer(rate: float, steps: int) -> optax.GradientTransformation:
 def _averaged(
     objective: Objective, cases: list[Model], options: dict[str, Any]
 ) -> Callable[[Values], tuple[float, Values, Status]]:
-    def number(solution: Solution) -> Array:
-        value = jnp.asarray(objective(solution), float)
-        if value.ndim:
-            raise ValueError(
-                f"objective must give one number, got shape {value.shape}."
-            )
-        return value
-
     def evaluate(values: Values) -> tuple[float, Values, Status]:
         # The two halves of the chain rule apart, so that one compiled gradient of the
         # solve serves every objective.
         def one(case: Model) -> Any:
             solution, pull = jax.vjp(lambda x: solve(put(case, x), **options), values)
-            value, weights = jax.value_and_grad(number, allow_int=True)(solution)
+            value, weights = _value_and_slopes(objective, solution)
             return jax.device_get(((value, solution.status), *pull(weights)))
 
         results = jax.tree.map(lambda *x: np.stack(x), *in_parallel(one, cases))
@@ -169,6 +165,27 @@ def _averaged(
             return float(value.mean()), mean, Status(status.max())
 
     return evaluate
+
+
+def _value_and_slopes(objective: Objective, solution: Solution) -> tuple[Array, Any]:
+    def number(solution: Solution) -> Array:
+        value = objective(solution)
+        if not isinstance(value, jax.Array):
+            value = checks.real("The value of objective", value, shape=None)
+        if value.ndim or jnp.iscomplexobj(value):
+            raise ValueError(
+                f"objective must give one number, got {value.dtype} of shape "
+                f"{value.shape}."
+            )
+        return jnp.asarray(value, float)
+
+    try:
+        return jax.value_and_grad(number, allow_int=True)(solution)
+    except jax.errors.JAXTypeError as error:
+        raise TypeError(
+            "objective must be a JAX function (use jnp, not numpy or float), but it "
+            f"raised {type(error).__name__}."
+        ) from error
 
 
 def _descend(
@@ -204,7 +221,13 @@ def _descend(
             for name, each in coordinates.items()
         }
         updates: Any
-        updates, state = optimizer.update(slopes, state, here := free(values))
+        try:
+            updates, state = optimizer.update(slopes, state, here := free(values))
+        except TypeError as error:
+            raise TypeError(
+                "optimizer must need only gradients and parameters, with no line "
+                f"search, but: {error}"
+            ) from error
         values = {
             name: each.value(here[name] + stride * updates[name])
             for name, each in coordinates.items()
@@ -214,11 +237,15 @@ def _descend(
     return history, path
 
 
+def require_solved(status: Status) -> None:
+    if status != Status.OK:
+        raise ValueError(f"model must be a start that can be solved. {status.message}")
+
+
 def _require_a_start(
     usable: Any, value: float, gradient: Values, status: Status
 ) -> None:
-    if status != Status.OK:
-        raise ValueError(f"model must be a start that can be solved. {status.message}")
+    require_solved(status)
     if not usable:
         raise ValueError(
             f"objective and its gradient must be finite at the start, got {value} and "
