@@ -41,6 +41,15 @@ def choice_field(name: str, allowed: tuple[Any, ...]) -> dict[str, Any]:
     return {"converter": lambda x: checks.choice(name, x, allowed), "static": True}
 
 
+def field_of(owner: type["Record"], name: str) -> dict[str, Any]:
+    """Keywords of `eqx.field` for a value that is handed on to that field of `owner`."""
+    metadata = dict(owner.__dataclass_fields__[name].metadata)
+    keywords = {
+        key: metadata.pop(key) for key in ("converter", "static") if key in metadata
+    }
+    return keywords | {"metadata": metadata}
+
+
 class Record(eqx.Module):
     def replace(self, **changes: Any) -> Self:
         """A validated copy with the given fields changed."""

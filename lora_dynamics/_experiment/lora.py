@@ -6,10 +6,9 @@ import equinox as eqx
 import numpy as np
 
 from .. import _checks as checks
-from .._checks import CORRELATION, COUNT, NON_NEGATIVE, PROBABILITY, SEED
-from .._integrals.named import checked_activation
-from .._record import choice_field, integer_field, real_field
-from .._state.draw import ADAPTER_INITS, Draw, initial_D
+from .._checks import CORRELATION, NON_NEGATIVE
+from .._record import choice_field, field_of, integer_field, real_field
+from .._state.draw import Draw, initial_D
 from .._state.order_parameters import OrderParameters, checked_start, with_adapter
 from .._state.teachers import Teachers
 from .entries import FreezeUnits, MaskAdapter
@@ -52,57 +51,41 @@ class LoRAParams(Model):
         adapter_decay: The weight decay of A, and of D unless that is a mask.
     """
 
-    K: int = eqx.field(default=10, **integer_field("K", 1))
+    K: int = eqx.field(default=10, **field_of(Draw, "K"))
     M: int = eqx.field(default=2, **integer_field("M", 1))
     rank: int = eqx.field(default=1, **integer_field("rank", 1))
     method: str = eqx.field(default="lora", **choice_field("method", METHODS))
-    adapter_init: str = eqx.field(
-        default="zero_D", **choice_field("adapter_init", ADAPTER_INITS)
-    )
-    activation: Any = eqx.field(
-        default="erf", static=True, converter=checked_activation
-    )
+    adapter_init: str = eqx.field(default="zero_D", **field_of(Draw, "adapter_init"))
+    activation: Any = eqx.field(default="erf", **field_of(Experiment, "activation"))
     similarity: Any = eqx.field(
         default=0.5, **real_field("similarity", CORRELATION, shape=None)
     )
     beta: Any = eqx.field(default=1.0, **scheduled_field("beta"))
-    eta_J: Any = eqx.field(default=0.9, **scheduled_field("eta_J", NON_NEGATIVE))
-    eta_h: Any = eqx.field(default=0.9, **scheduled_field("eta_h", NON_NEGATIVE))
-    eta_A: Any = eqx.field(default=0.9, **scheduled_field("eta_A", NON_NEGATIVE))
-    eta_D: Any = eqx.field(default=0.9, **scheduled_field("eta_D", NON_NEGATIVE))
-    noise: Any = eqx.field(default=0.0, **real_field("noise", NON_NEGATIVE))
-    weight_decay: Any = eqx.field(
-        default=0.0, **real_field("weight_decay", NON_NEGATIVE)
-    )
+    eta_J: Any = eqx.field(default=0.9, **field_of(Stage, "eta_J"))
+    eta_h: Any = eqx.field(default=0.9, **field_of(Stage, "eta_h"))
+    eta_A: Any = eqx.field(default=0.9, **field_of(Stage, "eta_A"))
+    eta_D: Any = eqx.field(default=0.9, **field_of(Stage, "eta_D"))
+    noise: Any = eqx.field(default=0.0, **field_of(Stage, "noise"))
+    weight_decay: Any = eqx.field(default=0.0, **field_of(Stage, "weight_decay"))
     source_duration: Any = eqx.field(
         default=200.0, **real_field("source_duration", NON_NEGATIVE)
     )
     target_duration: Any = eqx.field(
         default=200.0, **real_field("target_duration", NON_NEGATIVE)
     )
-    N: Any = eqx.field(default=1000, **real_field("N", COUNT))
-    seed: Any = eqx.field(default=0, **real_field("seed", SEED))
-    init_std: Any = eqx.field(default=1e-3, **real_field("init_std", NON_NEGATIVE))
-    head_std: Any = eqx.field(
-        default=None, **real_field("head_std", NON_NEGATIVE, optional=True)
-    )
+    N: Any = eqx.field(default=1000, **field_of(Draw, "N"))
+    seed: Any = eqx.field(default=0, **field_of(Draw, "seed"))
+    init_std: Any = eqx.field(default=1e-3, **field_of(Draw, "init_std"))
+    head_std: Any = eqx.field(default=None, **field_of(Draw, "head_std"))
     frozen_units: int | None = eqx.field(
         default=None, **integer_field("frozen_units", 0, optional=True)
     )
     v: Any = eqx.field(default=None, **real_field("v", shape=None, optional=True))
-    D: Any = eqx.field(default=None, **real_field("D", shape=None, optional=True))
-    replay: Any = eqx.field(
-        default=None, **scheduled_field("replay", PROBABILITY, optional=True)
-    )
-    consolidation: Any = eqx.field(
-        default=None, **real_field("consolidation", NON_NEGATIVE, None, optional=True)
-    )
-    batch_size: Any = eqx.field(
-        default=None, **real_field("batch_size", COUNT, optional=True)
-    )
-    eta_beta: Any = eqx.field(
-        default=None, **scheduled_field("eta_beta", NON_NEGATIVE, optional=True)
-    )
+    D: Any = eqx.field(default=None, **field_of(Draw, "D"))
+    replay: Any = eqx.field(default=None, **field_of(Stage, "replay"))
+    consolidation: Any = eqx.field(default=None, **field_of(Stage, "consolidation"))
+    batch_size: Any = eqx.field(default=None, **field_of(Stage, "batch_size"))
+    eta_beta: Any = eqx.field(default=None, **field_of(Stage, "eta_beta"))
     adapter_decay: Any = eqx.field(
         default=None, **real_field("adapter_decay", NON_NEGATIVE, optional=True)
     )
