@@ -2,6 +2,9 @@
 
 import enum
 
+GROWTH_LIMIT = 1e10
+"""A state that grows to this many times its start, or 1, has diverged."""
+
 
 class Status(enum.IntEnum):
     """The values of a result's `status`. Unless it is `OK`, the result is NaN."""

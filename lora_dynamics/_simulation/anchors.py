@@ -8,7 +8,7 @@ from jaxtyping import Array
 
 from .._experiment.rule import Rule
 from .engine import Engine, Weights
-from .network import Readout, backpropagate
+from .network import Readout, backpropagate, gamma_shift
 
 
 @jax.jit
@@ -32,9 +32,7 @@ def consolidated(after: Weights, before: Weights, rule: Rule, N: Array) -> Weigh
     The pull on unit k acts as one more input would, with δ = 1/√N on that unit alone.
     """
     (runs, K, rank), W, readout = before.D.shape, before.W, before.readout()
-    if rule.beta_shift is not None:
-        shift = rule.beta_shift / max(rank, 1) ** 0.5
-        readout = readout._replace(gamma=readout.gamma + shift)
+    readout = readout._replace(gamma=readout.gamma + gamma_shift(rule, rank))
     assert rule.consolidation is not None
     gaps = _adapted(before, readout.gamma) - W[:, K + rank : 2 * K + rank]
     pulls = rule.consolidation[None, :, None] * gaps

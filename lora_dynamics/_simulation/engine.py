@@ -10,6 +10,7 @@ from jaxtyping import Array, Float
 from .._experiment.rule import Lesson
 from .._integrals.activation import Activation
 from .._state.order_parameters import OrderParameters
+from .._state.overlaps import adapter_scale
 from .network import Readout, answer
 from .randomness import Key
 
@@ -29,12 +30,12 @@ class Weights(NamedTuple):
 
     def readout(self) -> Readout:
         """That of a batch of runs, with the runs last."""
-        gamma = self.beta / max(self.D.shape[-1], 1) ** 0.5
+        gamma = adapter_scale(self.beta, self.D.shape[-1])
         return Readout(jnp.moveaxis(self.D, 0, -1), jnp.moveaxis(self.h, 0, -1), gamma)
 
     def with_readout(self, readout: Readout, learnt_beta: bool) -> "Weights":
         D, h = jnp.moveaxis(readout.D, -1, 0), jnp.moveaxis(readout.h, -1, 0)
-        beta = readout.gamma * max(D.shape[-1], 1) ** 0.5
+        beta = readout.gamma / adapter_scale(1, D.shape[-1])
         return self._replace(D=D, h=h, beta=beta if learnt_beta else self.beta)
 
 

@@ -18,6 +18,7 @@ from jaxtyping import Array, Float
 
 from .._experiment.rule import Rule
 from .._integrals.activation import Activation
+from .._state.overlaps import adapter_scale
 
 _LONGEST_UNROLLED_SUM = 32
 
@@ -28,6 +29,11 @@ class Readout(NamedTuple):
     D: Float[Array, "K rank batch"]
     h: Float[Array, "task K batch"]
     gamma: Float[Array, " batch"]
+
+
+def gamma_shift(rule: Rule, rank: int) -> Array | int:
+    """How far a schedule of β has moved γ from that of the readout."""
+    return 0 if rule.beta_shift is None else adapter_scale(rule.beta_shift, rank)
 
 
 def hidden_fields(

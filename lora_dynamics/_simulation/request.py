@@ -6,7 +6,7 @@ import jax.numpy as jnp
 
 from .. import _checks as checks
 from .._experiment.experiment import Experiment
-from .._state.draw import Draw
+from .._state.draw import Draw, count_rows, require_dimensions
 from .dataset import checked_datasets
 from .dense import Dense
 from .driver import MAX_STEPS, fitted
@@ -43,11 +43,7 @@ def _gaussian(experiment: Experiment, name: str | None, N: Any) -> Engine:
             "N must be given: order parameters do not say in which dimension to simulate."
         )
     N = checks.real("N", N, checks.COUNT)
-    if (rows := _rows(experiment)) >= N:
-        raise ValueError(
-            f"N must exceed the {rows} rows of the student, the adapter and the "
-            f"teachers, got {N:g}."
-        )
+    require_dimensions(N, _rows(experiment))
     return Dense(jnp.asarray(N), int(N)) if name == "dense" else Reduced(jnp.asarray(N))
 
 
@@ -94,4 +90,4 @@ def require_room(experiment: Experiment, engine: Engine, runs: int, times: int) 
 def _rows(experiment: Experiment) -> int:
     start = experiment.start
     anchored = any(stage.consolidation is not None for stage in experiment.stages)
-    return start.K * (1 + anchored) + start.rank + start.tasks * start.M
+    return count_rows(start) + anchored * start.K

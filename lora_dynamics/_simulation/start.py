@@ -4,11 +4,10 @@ from functools import partial
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, Float
 
 from .._experiment.experiment import initial_state
-from .._state.draw import Draw, seed_key
+from .._state.draw import Draw, row_scales, seed_key
 from .._state.order_parameters import OrderParameters
 from .dataset import Dataset
 from .engine import Engine, Weights
@@ -59,7 +58,5 @@ def _factor(gram: Float[Array, "n n"]) -> Float[Array, "n n"]:
 
 
 def _gaussian_rows(draw: Draw, key: Key, engine: Dataset) -> Array:
-    drawn = np.append(
-        np.ones(draw.K), np.full(draw.rank, draw.adapter_init == "zero_D")
-    )
+    drawn = row_scales(draw)
     return draw.init_std * drawn[:, None] * normals(key, len(drawn), engine.width)

@@ -15,7 +15,7 @@ from .._integrals.activation import Activation
 from .anchors import consolidated
 from .engine import Engine, Weights, widened
 from .examples import Examples, draw_examples
-from .network import retention, sgd_step, total
+from .network import gamma_shift, retention, sgd_step, total
 from .randomness import Key, subkey
 
 _INPUTS, _NOISE, _ENTRIES = range(3)
@@ -82,7 +82,7 @@ def _block(
     def step(b: Array, carry: tuple) -> tuple:
         readout, now, z, pushes = carry
         rule = rule_at(b)
-        shift = 0 if rule.beta_shift is None else rule.beta_shift / max(rank, 1) ** 0.5
+        shift = gamma_shift(rule, rank)
         shifted = readout._replace(gamma=readout.gamma + shift)
         shown = (
             examples.shown[0] if rule.replay is None else _rows(examples.shown, b, 1)[0]

@@ -27,13 +27,10 @@ from .._simulation.request import MAX_RUNS, checked_engines, require_room
 from .._simulation.start import begin
 from .._state.draw import Draw
 from .._state.order_parameters import OrderParameters, mix_rows
-from .._status import Status
+from .._status import GROWTH_LIMIT, Status
 from .._theory.equations import error
 from .result import measures, stage_ends, state_fields
 from .simulation import Simulation
-
-# A run whose state grows to this many times its start, or 1, counts as diverged.
-_GROWTH_LIMIT = 1e10
 
 
 def simulate(
@@ -202,4 +199,4 @@ def _bounded(states: OrderParameters, first: OrderParameters) -> Bool[Array, ""]
         parts = state.gram, state.D, state.h
         return jnp.stack([jnp.abs(part).max(initial=1) for part in parts]).max()
 
-    return size(states) <= _GROWTH_LIMIT * size(first)
+    return size(states) <= GROWTH_LIMIT * size(first)

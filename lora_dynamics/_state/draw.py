@@ -62,12 +62,7 @@ class Draw(Record):
             checks.require_shape("h", self.h, (self.tasks, self.K))
         if self.D is not None:
             checks.require_shape("D", self.D, (self.K, self.rank))
-        rows = self.K + self.rank + self.tasks * self.M
-        if not checks.is_traced(self.N) and rows >= self.N:
-            raise ValueError(
-                f"N must exceed the {rows} rows of the student, the adapter and the "
-                f"teachers, got {self.N:g}."
-            )
+        require_dimensions(self.N, count_rows(self))
 
     @property
     def M(self) -> int:
@@ -76,6 +71,24 @@ class Draw(Record):
     @property
     def tasks(self) -> int:
         return self.teachers.v.shape[0]
+
+
+def count_rows(start: Draw | OrderParameters) -> int:
+    """Those of W = [J; A; teachers]."""
+    return start.K + start.rank + start.tasks * start.M
+
+
+def require_dimensions(N: Array, rows: int) -> None:
+    if not checks.is_traced(N) and rows >= N:
+        raise ValueError(
+            f"N must exceed the {rows} rows of the student, the adapter and the "
+            f"teachers, got {N:g}."
+        )
+
+
+def row_scales(draw: Draw) -> np.ndarray:
+    """1 for each row of [J; A] that is drawn, and 0 for each that starts at zero."""
+    return np.append(np.ones(draw.K), np.full(draw.rank, draw.adapter_init == "zero_D"))
 
 
 def seed_key(seed: Array) -> PRNGKeyArray:
@@ -93,9 +106,10 @@ def drawn_state(draw: Draw, key: PRNGKeyArray) -> OrderParameters:
     cuts = np.cumsum([tasks * K, normals_needed(K + rank, known), K * rank]).tolist()
     for_h, for_rows, for_D = jnp.split(normals(key, cuts[-1]), cuts[:-1])
 
-    scale = np.append(np.ones(K), np.full(rank, draw.adapter_init == "zero_D"))
     rows = gaussian_rows(for_rows, K + rank, known, draw.N)
-    rows *= draw.init_std / jnp.sqrt(draw.N) * jnp.asarray(scale, float)[:, None]
+    rows *= (
+        draw.init_std / jnp.sqrt(draw.N) * jnp.asarray(row_scales(draw), float)[:, None]
+    )
     W = jnp.concatenate([rows, jnp.eye(known, rows.shape[1])])
     valid = jnp.isfinite(draw.seed) & (len(W) < draw.N)
 

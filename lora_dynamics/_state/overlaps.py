@@ -1,10 +1,16 @@
 """The named blocks of the Gram matrix, shared by states and results."""
 
 from math import sqrt
+from typing import Any
 
 import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, Float
+
+
+def adapter_scale(beta: Any, rank: int) -> Any:
+    """γ = β/√rank."""
+    return beta / sqrt(max(rank, 1))
 
 
 class Overlaps(eqx.Module):
@@ -40,7 +46,7 @@ class Overlaps(eqx.Module):
     @property
     def gamma(self) -> Array:
         """The adapter's scale, β/√rank."""
-        return self.beta / sqrt(max(self.rank, 1))
+        return adapter_scale(self.beta, self.rank)
 
     @property
     def student(self) -> Float[Array, "*batch K n"]:
