@@ -11,6 +11,7 @@ import xarray
 
 import lora_dynamics as ld
 from lora_dynamics._studies import points, sweep
+from lora_dynamics._studies.sharing import plan_sharing
 
 PARAMS = ld.LoRAParams(
     K=2, M=1, activation="linear", eta_J=0.2, eta_h=0.2, eta_A=0.2, eta_D=0.2,
@@ -100,8 +101,8 @@ def test_failed_point_spares_its_neighbours_values_and_gradients():
 
 def test_a_gradient_in_the_source_stage_stops_it_being_shared():
     grid = sweep.Grid(PARAMS, AXES, "axes")
-    assert sweep._plan(grid, grid.variants(), ["beta"], None, None) == (1, ["seed"])
-    assert sweep._plan(grid, grid.variants(), ["eta_h"], None, None) == (0, [])
+    assert plan_sharing(grid, grid.variants(), ["beta"], None, None) == (1, ["seed"])
+    assert plan_sharing(grid, grid.variants(), ["eta_h"], None, None) == (0, [])
 
 
 def test_simulated_points():

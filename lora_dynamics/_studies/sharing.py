@@ -1,12 +1,55 @@
 """Which stages the points of a sweep have in common."""
 
 from collections.abc import Hashable, Iterable
+from typing import Any
 
 import jax
 import numpy as np
+from jaxtyping import Array
 
-from .._experiment.experiment import Experiment
+from .._experiment.experiment import Experiment, Model
+from .._experiment.paths import get, put
+from .._experiment.times import checked_times
 from .._state.draw import Draw
+from .._state.order_parameters import OrderParameters
+from .grid import Grid
+
+
+def plan_sharing(
+    grid: Grid,
+    variants: list[Model],
+    gradient: list[str],
+    start: OrderParameters | None,
+    times: Array | None,
+) -> tuple[int, list[str]]:
+    """How many stages to share, and the real axes that affect them.
+
+    It builds the model at every value of every axis, and so finds bad ones at once.
+    """
+
+    def common(models: Any) -> int:
+        experiments = [model.experiment(start) for model in models]
+        for experiment in experiments:
+            checked_times(times, experiment)
+        return common_stages(experiments)
+
+    untouched = {
+        name: min(common(grid.along(variant, name)) for variant in variants)
+        for name in grid.real
+    }
+    depths = [*untouched.values(), common(variants) if len(variants) > 1 else 0]
+    shared = min((depth for depth in depths if depth), default=0)
+    for name in gradient:
+        for variant in variants:
+            value = np.asarray(get(variant, name))
+            if value.ndim:
+                raise ValueError(
+                    f"gradient must name single numbers; {name} has shape {value.shape}."
+                )
+            nearby = put(variant, {name: value / 2 if value else 1e-3})
+            pair = variant.experiment(start), nearby.experiment(start)
+            shared = min(shared, common_stages(pair))
+    return shared, [name for name in grid.real if untouched[name] < shared]
 
 
 def fingerprint(experiment: Experiment, stages: int) -> Hashable:

@@ -1,23 +1,20 @@
 """A grid of solves or simulations, as one labelled dataset."""
 
 import json
-import math
 import os
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
 import jax
 import numpy as np
 import xarray
-from jaxtyping import Array
-from tqdm.auto import tqdm
 
 from .. import _checks as checks
 from .._experiment.experiment import Experiment, Model
 from .._experiment.lora import LoRAParams
-from .._experiment.paths import differentiable, get, put
+from .._experiment.paths import differentiable
 from .._experiment.times import checked_times, count_times
 from .._simulation.request import MAX_RUNS
 from .._solution.solve import MAX_STEPS, checked_accuracy, require_room
@@ -27,10 +24,11 @@ from .._storage.encoding import describe, encode
 from .._storage.files import stamp
 from .._storage.sweep_folder import SweepFolder
 from . import points
+from .chunks import default_chunk_size, fill
 from .columns import DIMENSIONS, Columns
 from .grid import Grid
-from .sharing import common_stages
-from .workers import across_machines, on_cpu, wait_for_all_machines
+from .sharing import plan_sharing
+from .workers import on_cpu
 
 
 def sweep(
@@ -93,9 +91,9 @@ def sweep(
         + (f" and runs={runs}" if runs else ""),
         "Pass fewer times, keep less, or split the axes.",
     )
-    shared, early = _plan(grid, variants, gradient, start, times)
+    shared, early = plan_sharing(grid, variants, gradient, start, times)
     if chunk_size is None:
-        chunk_size = _default_chunk_size(grid, experiments, times, len(gradient), runs)
+        chunk_size = default_chunk_size(grid, experiments, times, len(gradient), runs)
     chunk_size = checks.integer("chunk_size", chunk_size, 1, 2**16)
 
     configuration = {
@@ -125,7 +123,7 @@ def sweep(
     order = early + [name for name in grid.real if name not in early]
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", r"\d+ of \d+ runs failed")  # Counted below.
-        rows = _fill(grid, variants, order, compute, columns, size, folder, progress)
+        rows = fill(grid, variants, order, compute, columns, size, folder, progress)
     dataset = columns.dataset(rows, grid.axes)
     description = json.dumps(encode(configuration, np.ndarray.tolist, describe))
     dataset.attrs = stamp() | {"configuration": description}
@@ -148,108 +146,6 @@ def _require_compatible(
         raise ValueError(f"engine={engine!r} needs runs as well, to simulate.")
     if both := set(keep) & set(grid.axes):
         raise ValueError(f"keep must not name an axis, got {both.pop()!r}.")
-
-
-def _plan(
-    grid: Grid,
-    variants: list[Model],
-    gradient: list[str],
-    start: OrderParameters | None,
-    times: Array | None,
-) -> tuple[int, list[str]]:
-    """How many stages to share, and the real axes that affect them.
-
-    It builds the model at every value of every axis, and so finds bad ones at once.
-    """
-
-    def common(models: Any) -> int:
-        experiments = [model.experiment(start) for model in models]
-        for experiment in experiments:
-            checked_times(times, experiment)
-        return common_stages(experiments)
-
-    untouched = {
-        name: min(common(grid.along(variant, name)) for variant in variants)
-        for name in grid.real
-    }
-    depths = [*untouched.values(), common(variants) if len(variants) > 1 else 0]
-    shared = min((depth for depth in depths if depth), default=0)
-    for name in gradient:
-        for variant in variants:
-            value = np.asarray(get(variant, name))
-            if value.ndim:
-                raise ValueError(
-                    f"gradient must name single numbers; {name} has shape {value.shape}."
-                )
-            nearby = put(variant, {name: value / 2 if value else 1e-3})
-            pair = variant.experiment(start), nearby.experiment(start)
-            shared = min(shared, common_stages(pair))
-    return shared, [name for name in grid.real if untouched[name] < shared]
-
-
-def _default_chunk_size(
-    grid: Grid,
-    experiments: list[Experiment],
-    times: Array | None,
-    slopes: int,
-    runs: int | None,
-) -> int:
-    if runs:
-        return 1
-    if on_cpu():
-        return max(1, min(16, grid.size // 16))
-    # As many lanes as fit in the memory limit, by a rough count of the largest arrays.
-    rows = max(
-        each.start.K + each.start.rank + each.start.tasks * each.start.M
-        for each in experiments
-    )
-    states = 8 * count_times(times, experiments[0]) * (1 + slopes)
-    tape = MAX_STEPS // 4 if slopes else 0
-    return max(1, min(4096, checks.MAX_BYTES // (8 * rows**2 * (states + tape + rows))))
-
-
-def _fill(
-    grid: Grid,
-    variants: list[Model],
-    order: list[str],
-    compute: Callable[[Model, points.Values, int], points.Values],
-    columns: Columns,
-    size: int,
-    folder: SweepFolder | None,
-    progress: bool,
-) -> np.ndarray:
-    """A row for each point, with a dimension for each axis."""
-    per_variant = grid.size // len(variants)
-    chunks = math.ceil(per_variant / size)
-
-    def place(chunk: int) -> tuple[int, np.ndarray]:
-        variant, part = divmod(chunk, chunks)
-        return variant, np.arange(part * size, min((part + 1) * size, per_variant))
-
-    def work(chunk: int) -> np.ndarray:
-        variant, flat = place(chunk)
-        rows = folder.read(chunk) if folder else None
-        if rows is None:
-            rows = columns.pack(
-                compute(variants[variant], grid.at(order, flat), len(flat))
-            )
-            if folder:
-                folder.write(chunk, rows)
-        return np.pad(rows, [(0, size - len(rows)), (0, 0)])
-
-    if folder:
-        wait_for_all_machines("folder checked")
-    table = np.empty((len(variants), per_variant, columns.width))
-    finished = across_machines(work, len(variants) * chunks, (size, columns.width))
-    quiet = not progress or jax.process_index() > 0
-    with tqdm(total=grid.size, unit="point", delay=1, disable=quiet) as bar:
-        for chunk, rows in enumerate(finished):
-            variant, flat = place(chunk)
-            table[variant, flat] = rows[: len(flat)]
-            bar.update(len(flat))
-    names = grid.static + order
-    table = table.reshape(*(len(grid.axes[name]) for name in names), columns.width)
-    return table.transpose(*map(names.index, grid.axes), len(names))
 
 
 def _warn_of_failures(status: np.ndarray, unit: str) -> None:
