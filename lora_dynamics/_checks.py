@@ -36,7 +36,11 @@ class Domain:
 
     def contains(self, x: Any) -> Any:
         inside = (x >= self.low) & (x <= self.high) & (abs(x) < math.inf)
-        return inside & (x == x.round()) if self.whole else inside
+        return inside & (x == _rounded(x)) if self.whole else inside
+
+
+def _rounded(x: Any) -> Any:
+    return x.round() if hasattr(x, "round") else round(x)
 
 
 FINITE = Domain("finite")
@@ -59,6 +63,8 @@ def real(
 
     A tracer cannot raise, so outside its domain it becomes NaN, which fails the solve.
     """
+    if shape in ((), None) and _is_plain_number_in(value, domain):
+        return np.array(value, np.float64)  # pyright: ignore[reportReturnType]
     traced = is_traced(value)
     array = _numbers(name, value, jnp if traced else np)
     if shape is not None:
@@ -73,6 +79,18 @@ def real(
             f"{name} must be {domain.description}, got {array[~inside].flat[0]}."
         )
     return converted
+
+
+def _is_plain_number_in(value: Any, domain: Domain) -> bool:
+    """The common case, which is decided many times faster than the general one."""
+    if type(value) is np.ndarray and value.ndim == 0 and value.dtype == np.float64:
+        value = value.item()
+    return (
+        type(value) in (int, float)
+        and jax.enable_x64.value
+        and abs(value) < 1e300
+        and domain.contains(value)
+    )
 
 
 def _numbers(name: str, value: Any, xp: Any) -> Any:

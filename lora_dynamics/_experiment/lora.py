@@ -13,7 +13,7 @@ from .._state.order_parameters import OrderParameters, checked_start, with_adapt
 from .._state.teachers import Teachers
 from .entries import FreezeUnits, MaskAdapter
 from .experiment import Experiment, Model
-from .schedule import scheduled_field
+from .schedule import Function, scheduled_field
 from .stage import Stage
 
 METHODS = ("lora", "full", "sdgm", "inverse_sdgm", "masked")
@@ -94,7 +94,11 @@ class LoRAParams(Model):
         checks.require_rows(self.K, self.rank, 2 * self.M)
         if self.frozen_units is not None:
             checks.integer("frozen_units", self.frozen_units, 0, self.K)
-        self.experiment()
+        self._draw()
+        # Building the stages is slow, and only these need their further checks.
+        timed = any(isinstance(value, Function) for value in vars(self).values())
+        if timed or self.consolidation is not None:
+            self.experiment()
 
     def experiment(self, start: OrderParameters | None = None) -> Experiment:
         """The general form, from `start` if one is given in place of the draw."""
