@@ -1,0 +1,1 @@
+"""How XLA compiles small programs for the CPU. Nothing here changes a result."""
