@@ -8,7 +8,7 @@ from scipy.special import erf
 
 from lora_dynamics._integrals import erf_diffusion
 from lora_dynamics._integrals.activation import Activation
-from lora_dynamics._integrals.arcsine import arcsine
+from lora_dynamics._integrals.arcsine import SMALL, arcsine, small_arcsine
 from lora_dynamics._integrals.named import ACTIVATIONS
 
 FUNCTIONS = {
@@ -29,6 +29,11 @@ def covariance(seed, n, rank):
 @given(st.floats(-1, 1, allow_subnormal=False))
 def test_arcsine_is_right_to_rounding(x):
     assert float(arcsine(x)) == pytest.approx(np.arcsin(x), rel=1e-14, abs=1e-300)
+
+
+def test_small_arcsine_is_right_on_its_whole_range():
+    x = np.linspace(-SMALL, SMALL, 10_000)
+    np.testing.assert_allclose(small_arcsine(x), np.arcsin(x), rtol=2e-14)
 
 
 @pytest.mark.parametrize("name", FUNCTIONS)
@@ -76,6 +81,17 @@ def test_fused_contractions_equal_the_kernels(name, seed, scale):
         strict=True,
     ):
         np.testing.assert_allclose(fused, literal, rtol=1e-9, atol=1e-11)
+
+
+@pytest.mark.parametrize("variance", [1.49, 1.51, 3])
+def test_erf_diffusion_on_each_side_of_the_small_range(variance):
+    """Parallel fields, across those of i and j, have the largest correlation."""
+    g, c = ACTIVATIONS["erf"], np.linspace(-1, 2, 12)
+    rows = variance**0.5 * np.eye(5)[np.arange(12) % 3]
+    fused, literal = (
+        compiled(owner, g, rows, c, 10)[2] for owner in (type(g), Activation)
+    )
+    np.testing.assert_allclose(fused, literal, rtol=1e-12)
 
 
 def test_erf_derivative_rule_equals_that_of_the_kernels_in_blocks(monkeypatch):

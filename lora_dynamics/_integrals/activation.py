@@ -9,6 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from .symmetric import square
+
 
 class Activation(eqx.Module):
     """An activation g, and its averages over centred Gaussian fields u.
@@ -81,23 +83,10 @@ class Activation(eqx.Module):
         batches = -(-len(pairs) // batch)
         size = -(-len(pairs) // batches)
         padded = jnp.pad(pairs, [(0, batches * size - len(pairs)), (0, 0)])
-        return jax.lax.map(one_pair, padded, batch_size=size)[pair_index(K)]
+        return square(jax.lax.map(one_pair, padded, batch_size=size), K)
 
 
 _KERNELS_AT_ONCE = 2**13
-
-
-def diagonal(C: Float[Array, "n n"]) -> Float[Array, " n"]:
-    """A strided slice, which XLA fuses; `jnp.diag` is a gather, which it does not."""
-    return jax.lax.slice(C.ravel(), (0,), (C.size,), (len(C) + 1,))
-
-
-def pair_index(K: int) -> np.ndarray:
-    """Where each (i, j) stands in the list of pairs i ≤ j."""
-    index = np.zeros((K, K), int)
-    i, j = np.triu_indices(K)
-    index[i, j] = index[j, i] = np.arange(len(i))
-    return index
 
 
 def _tabulate(

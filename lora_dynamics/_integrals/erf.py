@@ -6,9 +6,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from .activation import Activation, diagonal
+from .activation import Activation
 from .arcsine import arcsine
 from .erf_diffusion import erf_diffusion
+from .symmetric import diagonal
 
 
 class Erf(Activation):
@@ -46,12 +47,12 @@ class Erf(Activation):
     # The contractions in fused form. The tests hold each to the kernels above.
 
     def correlation(self, C: Array) -> Array:
-        d = 1 + diagonal(C)
-        return 2 / pi * arcsine(C / jnp.sqrt(jnp.outer(d, d)))
+        s = jax.lax.rsqrt(1 + diagonal(C))
+        return 2 / pi * arcsine(C * jnp.outer(s, s))
 
     def drift(self, C: Array, c: Array, K: int) -> Array:
         d = 1 + diagonal(C)
-        w = 2 / pi * c[None] / jnp.sqrt(jnp.outer(d[:K], d) - C[:K] ** 2)
+        w = 2 / pi * c[None] * jax.lax.rsqrt(jnp.outer(d[:K], d) - C[:K] ** 2)
         return w - (jnp.sum(w * C[:K], axis=1) / d[:K])[:, None] * jnp.eye(K, len(c))
 
     def diffusion(self, C: Array, c: Array, noise: Array, K: int) -> Array:

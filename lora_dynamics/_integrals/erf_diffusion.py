@@ -1,7 +1,7 @@
-"""Σ_ab c_a c_b I4(i, j, a, b) for erf: nearly all of the cost of a solve.
+"""Σ_ab c_a c_b I4(i, j, a, b) for erf: most of the cost of a solve.
 
 The factor g'(u_i) g'(u_j) is a Gaussian. It turns the covariance C of the other fields
-into C − xxᵀ − yyᵀ, so each pair (i, j) costs one arcsine for each a ≤ b. The pairs lie
+into C − xxᵀ − yyᵀ, so each pair i ≤ j costs one arcsine for each a ≤ b. The pairs lie
 along the last axis of every array here, which is the one that XLA vectorises.
 """
 
@@ -10,16 +10,16 @@ from math import ceil, pi
 import jax
 import jax.numpy as jnp
 import numpy as np
+from equinox.internal import unvmap_all
+from jax.lax import rsqrt
 from jaxtyping import Array, Float
 
-from .activation import diagonal, pair_index
-from .arcsine import arcsine
+from .._xla.calls import unfused
+from .arcsine import SMALL, arcsine, arcsine_with_cosine, small_arcsine
+from .symmetric import diagonal, entries, folded, products, row_sums, square, triangle
 
-_LANES = 8
-# Bounds the memory of the derivative, which holds one number for each (a, b, pair).
-_ARCSINES_PER_BLOCK = 2**21
-# On CPU, XLA shares a larger loop between threads, which costs more than it saves.
-_ARCSINES_PER_LOOP = 2**10
+_LANES = 4
+_ARCSINES_PER_BLOCK = 2**20
 
 
 def erf_diffusion(
@@ -27,24 +27,21 @@ def erf_diffusion(
 ) -> Float[Array, "K K"]:
     def block(pairs: Array) -> Array:
         i, j = pairs
-        d = 1 + diagonal(C)
-        C_ij = _take(C.ravel(), i * len(C) + j)[None]
-        C_i, C_j = _take(C.T, i).T, _take(C.T, j).T
-        d_i, d_j = _take(d, i)[None], _take(d, j)[None]
-        Λ4 = d_i * d_j - C_ij**2
-        x = C_i * _rsqrt(d_i)
-        y = (C_j * d_i - C_i * C_ij) * _rsqrt(d_i * Λ4)
-        s = _rsqrt(d[:, None] - x * x - y * y)
-        squared_error = 2 / pi * _arcsine_sum(C, c, x * s, y * s, s) + noise**2
-        return 2 / pi * squared_error / jnp.sqrt(Λ4[0])
+        # Products with columns of the identity select faster than indexing does.
+        e_i, e_j = (
+            jnp.asarray(np.arange(K)[:, None] == k[None], C.dtype) for k in pairs
+        )
+        d = 1 + diagonal(C)[:K]
+        d_i, d_j, C_ij = d @ e_i, d @ e_j, entries(C, i, j)
+        r_i, r_ij = rsqrt(d_i), rsqrt(d_i * d_j - C_ij**2)
+        x = C[:, :K] @ (e_i * r_i[None])
+        y = C[:, :K] @ ((e_j * d_i[None] - e_i * C_ij[None]) * (r_i * r_ij)[None])
+        return 2 / pi * r_ij * (2 / pi * _arcsine_sum(C, c, x, y) + noise**2)
 
-    pairs = np.stack(np.triu_indices(K), axis=1)
-    blocks = _split(pairs, _ARCSINES_PER_BLOCK // C.size, _LANES).swapaxes(1, 2)
+    blocks = _blocks_of_pairs(K, most=2 * _ARCSINES_PER_BLOCK // C.size)
     if len(blocks) == 1:
-        values = block(blocks[0])
-    else:
-        values = jax.lax.map(jax.checkpoint(block), blocks).ravel()  # pyright: ignore[reportPrivateImportUsage]
-    return _take(values, pair_index(K))
+        return square(block(blocks[0]), K)
+    return square(jax.lax.map(jax.checkpoint(block), blocks).ravel(), K)  # pyright: ignore[reportPrivateImportUsage]
 
 
 @jax.custom_jvp
@@ -53,69 +50,55 @@ def _arcsine_sum(
     c: Float[Array, " n"],
     x: Float[Array, "n pairs"],
     y: Float[Array, "n pairs"],
-    s: Float[Array, "n pairs"],
 ) -> Float[Array, " pairs"]:
-    """Σ_ab c_a c_b asin(C_ab s_a s_b − x_a x_b − y_a y_b)."""
-    n, pairs = s.shape
-    triangle = np.stack(np.triu_indices(n), axis=1)
-    table = np.column_stack([triangle, 2 - (triangle[:, 0] == triangle[:, 1])])
-    rows_per_loop = max(n, _ARCSINES_PER_LOOP // pairs)
-    a, b, copies = np.moveaxis(_split(table, rows_per_loop), -1, 0)
-
-    # The loop also keeps XLA from recomputing x, y and s for every arcsine.
-    def add(total: Array, chunk: tuple[Array, ...]) -> tuple[Array, None]:
-        a, b, C_ab, weights = chunk
-        ρ = (
-            C_ab[:, None] * _take(s, a) * _take(s, b)
-            - _take(x, a) * _take(x, b)
-            - _take(y, a) * _take(y, b)
-        )
-        return total + weights @ arcsine(ρ), None
-
-    weights = _take(c, a) * _take(c, b) * copies.astype(c.dtype)
-    chunks = (a, b, _take(C.ravel(), a * n + b), weights)
-    return jax.lax.scan(add, jnp.zeros(pairs, s.dtype), chunks)[0]
+    """Σ_ab c_a c_b asin ρ_ab, where ρ_ab = s_a s_b (C_ab − x_a x_b − y_a y_b)."""
+    angle = jax.lax.cond(
+        # |ρ_ab| is at most the larger of C_aa/(1 + C_aa) and C_bb/(1 + C_bb).
+        unvmap_all(diagonal(C) <= SMALL / (1 - SMALL)),
+        lambda *parts: small_arcsine(_correlations(*parts)),
+        lambda *parts: arcsine(_correlations(*parts)),
+        *_parts(C, x, y),
+    )
+    return folded(jnp.outer(c, c)) @ angle
 
 
 @_arcsine_sum.defjvp
 def _arcsine_sum_jvp(
     primals: tuple[Array, ...], tangents: tuple[Array, ...]
 ) -> tuple[Array, Array]:
-    """Sums over a first. Left to JAX, reverse mode would scatter every arcsine."""
-    C, c, x, y, s = primals
-    dC, dc, dx, dy, ds = tangents
+    """Sums over b first. Left to JAX, reverse mode would scatter every arcsine."""
+    (C, c, x, y), (dC, dc, dx, dy) = primals, tangents
+    *_, s = parts = _parts(C, x, y)
+    cosine = unfused(lambda: jnp.sqrt(1 - _correlations(*parts) ** 2))()
+    angle = unfused(lambda: arcsine_with_cosine(_correlations(*parts), cosine))()
+    slope = unfused(lambda: products(s) / cosine)()
 
-    def add(sums: tuple[Array, ...], row: tuple[Array, ...]) -> tuple[tuple, Array]:
-        C_a, c_a, x_a, y_a, s_a = row
-        Cs_a = jnp.outer(C_a, s_a)
-        ρ = Cs_a * s - x_a[None] * x - y_a[None] * y
-        slope = c_a * _rsqrt(1 - ρ * ρ)
-        terms = (c_a * arcsine(ρ), slope * x_a[None], slope * y_a[None], slope * Cs_a)
-        return tuple(map(jnp.add, sums, terms)), slope * s_a[None] * s * c[:, None]
-
-    zeros = (jnp.zeros_like(s),) * 4
-    (by_c, by_x, by_y, by_s), by_C = jax.lax.scan(add, zeros, primals)
-    one_side = dc @ by_c + c @ (by_s * ds - by_x * dx - by_y * dy)
-    return c @ by_c, dC.ravel() @ by_C.reshape(C.size, -1) + 2 * one_side
-
-
-def _rsqrt(q: Array) -> Array:
-    """1/√q, in a form that XLA does not turn into its own, slower, rsqrt."""
-    return jnp.sqrt(q) / q
-
-
-def _split(table: np.ndarray, most: int, multiple: int = 1) -> np.ndarray:
-    """Cut `table` into equal chunks of about `most` rows or fewer, padded with zeros."""
-    chunks = ceil(len(table) / most)
-    size = multiple * ceil(len(table) / chunks / multiple)
-    padded = np.pad(table, [(0, chunks * size - len(table)), (0, 0)])
-    return padded.reshape(chunks, size, -1).astype(np.int32)
-
-
-def _take(array: Array, index: Array | np.ndarray) -> Array:
-    """`array[index]` without the bounds handling, which stops vectorisation."""
-    return (
-        jnp.asarray(array)
-        .at[index]
-        .get(mode="promise_in_bounds", wrap_negative_indices=False)
+    column, weights = c[:, None], jnp.outer(c, c)
+    X, Y = (row_sums(slope, (column * z)[:, None]) for z in (x, y))
+    Z = row_sums(slope, (column * C)[..., None])
+    through_s = column * s * s * (Z - x * X - y * Y)
+    by_x, by_y = column * X - through_s * x, column * Y - through_s * y
+    return folded(weights) @ angle, (
+        folded(jnp.outer(dc, c) + jnp.outer(c, dc)) @ angle
+        + folded(weights * dC) @ slope
+        - diagonal(dC) @ through_s
+        - 2 * jnp.sum(by_x * dx + by_y * dy, axis=0)
     )
+
+
+def _parts(C: Array, x: Array, y: Array) -> tuple[Array, ...]:
+    s = unfused(lambda: rsqrt(1 + diagonal(C)[:, None] - x * x - y * y))()
+    return triangle(C), x, y, s
+
+
+def _correlations(C: Array, x: Array, y: Array, s: Array) -> Float[Array, "a≤b pairs"]:
+    return products(s) * (C[:, None] - products(x) - products(y))
+
+
+def _blocks_of_pairs(K: int, most: int) -> np.ndarray:
+    """The pairs i ≤ j as [block, 2, pair]: about `most` in each, padded with zeros."""
+    pairs = np.array(np.triu_indices(K), np.int32)
+    blocks = ceil(pairs.shape[1] / most)
+    size = _LANES * ceil(pairs.shape[1] / blocks / _LANES)
+    padded = np.pad(pairs, [(0, 0), (0, blocks * size - pairs.shape[1])])
+    return padded.reshape(2, blocks, size).swapaxes(0, 1)

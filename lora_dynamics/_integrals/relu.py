@@ -15,8 +15,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from .activation import Activation, diagonal
+from .activation import Activation
 from .arcsine import arcsine
+from .symmetric import diagonal
 
 # Gauss-Legendre nodes in s, with 1 − t = s⁴ to tame the square roots at t = 1.
 _s, _w = np.polynomial.legendre.leggauss(24)
