@@ -3,10 +3,8 @@ from importlib.metadata import version
 from pathlib import Path
 
 # Compiling is most of the tests' time, so they and their subprocesses share a cache.
-# JAX caches nothing that holds a callback, as equinox's default error mode does.
 CACHE = Path(__file__).parent.parent / ".cache"
 os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(CACHE / "jax"))
-os.environ.setdefault("EQX_ON_ERROR", "nan")
 # This release has an older code generator too, which compiles a third faster.
 if version("jaxlib").startswith("0.10."):
     os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")

@@ -8,7 +8,7 @@ from jax.flatten_util import ravel_pytree
 
 import lora_dynamics as ld
 from lora_dynamics._theory.integrate import Accuracy, integrate
-from lora_dynamics._theory.replay import Problem
+from lora_dynamics._theory.replay import STEPS_PER_BLOCK, Problem
 
 PARAMS = ld.LoRAParams(
     K=3,
@@ -97,6 +97,16 @@ def test_gradient_at_edges(edge, name):
     assert np.sum(getattr(found, name)) == pytest.approx(expected, rel=1e-4)
 
 
+def test_the_plain_program_that_gpus_run_agrees(monkeypatch):
+    expected = gradient(PARAMS, TIGHT)
+    monkeypatch.setenv("LORA_DYNAMICS_PLAIN_XLA", "1")
+    untraced = TIGHT | {"max_steps": 999}
+    plain = jax.jit(jax.grad(lambda params: loss(params, untraced))).lower(PARAMS)
+    assert "inlineable" not in plain.as_text()
+    found = plain.compile()(PARAMS)
+    np.testing.assert_allclose(*(ravel_pytree(x)[0] for x in (found, expected)), 1e-8)
+
+
 def from_start(change, params):
     """Identical units and D = A = 0, moved by `change`; explicit save times."""
     weights = np.random.default_rng(0).normal(size=(7, 12))
@@ -142,23 +152,38 @@ def test_mixed_second_derivative_across_stages():
     assert second == pytest.approx(expected, rel=1e-4)
 
 
-def logistic(x):
-    problem = Problem(x[:1], jnp.array([0.3, 1.0]), x[1:])
-    accuracy = Accuracy(jnp.array(1e-10), jnp.array(1e-12), 512)
+def logistic(x, times, longest_step=0.1, rtol=1e-10):
+    problem = Problem(x[:1], times, x[1:])
+    accuracy = Accuracy(jnp.array(rtol), jnp.array(1e-12), 500)
     field = lambda t, y, rate: rate * y * (1 - y)  # noqa: E731
-    return integrate(
-        field, problem, accuracy, jnp.array(0.1), jnp.array(1.0)
-    ).saved.prod()
+    return integrate(field, problem, accuracy, jnp.array(longest_step), jnp.array(1.0))
+
+
+def exact_logistic(x, times):
+    return 1 / (1 + (1 / x[0] - 1) * jnp.exp(-x[1] * times))
+
+
+@pytest.mark.parametrize("jacobian", [jax.jacfwd, jax.jacrev])
+def test_save_times_anywhere_in_a_block_of_steps(jacobian):
+    at = jnp.array([0.1, 3.0]), jnp.sort(jnp.append(jnp.linspace(0, 1, 70), 0.5))
+
+    def slopes(longest_step):
+        def saved(*at):
+            outcome = logistic(*at, longest_step, rtol=1e-3)
+            return outcome.saved[:, 0], outcome.steps
+
+        return jacobian(saved, (0, 1), has_aux=True)(*at)
+
+    found, steps = jax.jit(jax.vmap(slopes))(1 / jnp.arange(40.5, 40 + STEPS_PER_BLOCK))
+    assert len(set(steps.tolist())) == STEPS_PER_BLOCK
+    for ours, exact in zip(found, jacobian(exact_logistic, (0, 1))(*at), strict=True):
+        np.testing.assert_allclose(ours, np.broadcast_to(exact, ours.shape), atol=1e-6)
 
 
 @pytest.mark.parametrize("outer", [jax.jacfwd, jax.jacrev])
 @pytest.mark.parametrize("inner", [jax.jacfwd, jax.jacrev])
 def test_every_mixture_of_modes_against_a_closed_form(outer, inner):
-    def exact(x):
-        return jnp.prod(
-            1 / (1 + (1 / x[0] - 1) * jnp.exp(-x[1] * jnp.array([0.3, 1.0])))
-        )
-
-    x = jnp.array([0.1, 3.0])
-    found = jax.jit(outer(inner(logistic)))(x)
-    np.testing.assert_allclose(found, jax.hessian(exact)(x), rtol=1e-6)
+    x, times = jnp.array([0.1, 3.0]), jnp.array([0.3, 1.0])
+    found = jax.jit(outer(inner(lambda x: logistic(x, times).saved.prod())))(x)
+    expected = jax.hessian(lambda x: exact_logistic(x, times).prod())(x)
+    np.testing.assert_allclose(found, expected, rtol=1e-6)

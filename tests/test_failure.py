@@ -58,6 +58,20 @@ def test_failed_lanes_spare_the_others():
     assert np.isnan(in_rates[1, 1])
 
 
+def test_failed_lanes_spare_a_gradient_in_one_number():
+    def total(noise, weights):
+        errors = jax.vmap(
+            lambda eta: ld.solve(with_rates(eta_J=eta, noise=noise)).error
+        )
+        return jnp.sum(
+            jnp.where(weights > 0, errors(jnp.array([1, 5, -1]))[:, -1, 0], 0)
+        )
+
+    gradient = jax.jit(jax.grad(total))
+    assert gradient(0.1, np.array([1, 0, 0])) == pytest.approx(0.1, rel=1e-3)
+    assert np.isnan(gradient(0.1, np.array([1, 1, 0])))
+
+
 def test_float32_says_so_and_solves():
     program = (
         "import lora_dynamics as ld; s = ld.solve(ld.perceptron(duration=50, eta_J=0.5, "

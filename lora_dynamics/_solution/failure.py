@@ -10,30 +10,25 @@ from .._theory.linear_map import linear_map
 
 
 def nan_unless(ok: Array, tree: Any) -> Any:
-    """`tree` if `ok`, and otherwise NaN throughout.
+    """`tree` if `ok`, and otherwise NaN throughout."""
+    factor = jnp.where(ok, 1, jnp.nan).astype(float)
+    # Leaf by leaf, so that reverse mode skips those that the loss does not use.
+    return jax.tree.map(lambda leaf: _scale(factor, leaf), tree)
+
+
+def scaled_change(factor: Array, change: Array) -> Array:
+    """`factor * change` for a tangent, where `factor` may be NaN.
 
     A loss that masks out a failed lane gives it zero weight. That weight stays zero,
     so the lane adds nothing to the gradient of a parameter that the lanes share.
     """
-    return _scale(jnp.where(ok, 1, jnp.nan).astype(float), tree)
+
+    def backward(factor: Array, weight: Array) -> Array:
+        return weight * jnp.where((weight == 0) & ~jnp.isfinite(factor), 1, factor)
+
+    _, change = jnp.broadcast_arrays(factor, change)
+    return linear_map(jnp.multiply, backward, factor, change, change)
 
 
-def _forward(factor: Array, tree: Any) -> Any:
-    return jax.tree.map(lambda leaf: factor * leaf, tree)
-
-
-def _backward(factor: Array, weights: Any) -> Any:
-    def keep_zeros(weight: Array) -> Array:
-        return weight * jnp.where(weight == 0, 1, factor)
-
-    return jax.tree.map(keep_zeros, weights)
-
-
-_scale = jax.custom_jvp(_forward)
-
-
-@_scale.defjvp
-def _scale_jvp(primals: Any, tangents: Any) -> Any:
-    factor, tree = primals
-    change = linear_map(_forward, _backward, factor, tangents[1], tree)
-    return _scale(factor, tree), change
+_scale = jax.custom_jvp(lambda factor, leaf: factor * leaf)
+_scale.defjvp(lambda xs, dxs: (_scale(*xs), scaled_change(xs[0], dxs[1])))

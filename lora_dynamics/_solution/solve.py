@@ -16,13 +16,16 @@ from .._experiment.rule import lessons
 from .._experiment.times import Clock, checked_times, clock_of, count_times
 from .._experiment.trees import pick
 from .._integrals.named import activation_of
+from .._state.draw import count_rows
 from .._state.order_parameters import OrderParameters, mix_rows
 from .._status import Status
 from .._theory.equations import error
 from .._theory.integrate import Accuracy
 from .._theory.trajectory import Trajectory, follow, joined
 from .._theory.two_way import varies
+from .._xla.one_kernel import one_kernel
 from .failure import nan_unless
+from .one_number import forward_in_one_number
 from .result import first_failure, measures, stage_ends, state_fields
 from .solution import Solution
 
@@ -103,10 +106,9 @@ def checked_accuracy(rtol: Any, atol: Any, max_steps: int) -> Accuracy:
 
 def require_room(experiment: Experiment, times: Array | None) -> None:
     start, count = experiment.start, count_times(times, experiment)
-    rows = start.K + start.rank + start.tasks * start.M
     working_copies = 6
     checks.require_memory(
-        working_copies * count * rows**2,
+        working_copies * count * count_rows(start) ** 2,
         f"Saving K={start.K} at {count} times",
         "Pass fewer times, or lower K.",
     )
@@ -117,6 +119,7 @@ _full_precision = partial(jax.default_matmul_precision, "highest")
 
 
 @jax.jit
+@forward_in_one_number
 def solve_checked(
     experiment: Experiment,
     times: Array | None,
@@ -175,7 +178,8 @@ def measure(
 
     @jax.vmap
     def errors(state: OrderParameters) -> Array:
-        return jax.vmap(lambda task: error(state, task, g))(lessons(teachers, state.v))
+        on_task = partial(one_kernel(partial(error, g=g)), state)
+        return jax.vmap(on_task)(lessons(teachers, state.v))
 
     count = len(clock.tau)
     both = errors(jax.tree.map(lambda *x: jnp.concatenate(x), saved, ends))

@@ -38,7 +38,7 @@ def vector_field(state: OrderParameters, rule: Rule, g: Activation) -> dict[str,
     half = L @ (S @ L.T / 2 - F) - rule.weight_decay * Π * G
     rates = {"D": -rule.eta_D * γ * F[:, A], "h": -rule.eta_h * head_gradient}
     if rule.decay_A is not None:
-        half = half.at[A].add(-rule.decay_A * G[A])
+        half -= rule.decay_A * jnp.pad(G[A], [(K, n - K - rank), (0, 0)])
     if rule.decay_D is not None:
         rates["D"] -= rule.decay_D * D
     if rule.eta_beta is not None:

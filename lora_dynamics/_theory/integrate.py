@@ -1,5 +1,6 @@
 """Adaptive integration of one ODE, with failure as a status."""
 
+from functools import partial
 from typing import NamedTuple
 
 import diffrax
@@ -8,13 +9,12 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from .._status import Status
+from .._status import GROWTH_LIMIT, Status
+from .._xla.one_kernel import one_kernel
+from .._xla.unchecked import unchecked
 from . import replay
 from .replay import SOLVER, STEPS_PER_BLOCK, Field, Problem, Tape
 from .two_way import two_way
-
-# A state this many times larger than its start, or than 1, counts as diverged.
-_GROWTH_LIMIT = 1e10
 
 
 class Accuracy(eqx.Module):
@@ -38,11 +38,12 @@ def integrate(
 ) -> Outcome:
     """Solve `problem`. If that fails, the saved states are finite and meaningless.
 
-    Where `varied` is 0, no derivative depends on this solve, and none is computed.
+    Its times must be in order. Where `varied` is 0, no derivative depends on this
+    solve, and none is computed.
     """
 
     def run(inputs: tuple, taped: bool) -> tuple[Outcome, Tape | None]:
-        return _solve(field, *inputs, taped=taped)
+        return one_kernel(unchecked(partial(_solve, field, taped=taped)))(*inputs)
 
     def push(inputs: tuple, tape: Tape, change: tuple) -> Outcome:
         saved = replay.push(field, inputs[0], tape, change[0])
@@ -76,7 +77,7 @@ def _solve(
     valid = jnp.isfinite(jnp.concatenate([*problem, settings])).all()
     problem = Problem(*(jnp.where(valid, part, 0) for part in problem))
     rtol, atol, longest_step = jax.lax.stop_gradient(jnp.where(valid, settings, 1))
-    limit = _GROWTH_LIMIT**2 * (1 + problem.y0 @ problem.y0)
+    limit = GROWTH_LIMIT**2 * (1 + problem.y0 @ problem.y0)
 
     saves = [diffrax.SubSaveAt(ts=problem.times)]
     if taped:
@@ -118,7 +119,5 @@ def _solve(
     outcome = Outcome(saved, _strong(status), _strong(solution.stats["num_steps"]))
     if not taped:
         return outcome, None
-    # One step past the last is replayed too, for the last slope.
-    blocks = solution.stats["num_accepted_steps"] // STEPS_PER_BLOCK + 1
-    blocks = _strong(jnp.where(ok & (varied > 0), blocks, 0))
-    return outcome, Tape(solution.ts[1], solution.ys[2], blocks)
+    steps = jnp.where(ok & (varied > 0), solution.stats["num_accepted_steps"], 0)
+    return outcome, Tape(solution.ts[1], solution.ys[2], _strong(steps))

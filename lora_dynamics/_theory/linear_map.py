@@ -61,6 +61,8 @@ def _jvp(primals: Any, tangents: Any, **params: Any) -> Any:
 def _transpose(
     cotangents: Any, *args: Any, maps: tuple[Linear, ...], split: int, shapes: Any
 ) -> list[Any]:
+    if all(type(each) is ad.Zero for each in cotangents):
+        return [None] * len(args)
     wanted = [ad.is_undefined_primal(arg) for arg in args[split:]]
     x_shapes = [getattr(arg, "aval", arg).shape for arg in args[split:]]
     cotangents = list(map(ad.instantiate_zeros, cotangents))
