@@ -17,6 +17,7 @@ lint: $(READY)
 
 benchmark: $(READY)
 	$(BIN)/python benchmarks/solve.py
+	$(BIN)/python benchmarks/floor.py
 	$(BIN)/python benchmarks/sweep.py
 	$(BIN)/python benchmarks/simulate.py
 	$(BIN)/python benchmarks/linear.py

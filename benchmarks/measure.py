@@ -23,6 +23,12 @@ def seconds(job: Callable[[], Any], repeats: int = 1) -> float:
     return statistics.median(samples)
 
 
+def in_rounds(*timers: Callable[[], float]) -> list[float]:
+    """The median of each. They take turns, so that a slow spell falls on all alike."""
+    table = [[timer() for timer in timers] for _ in range(9)]
+    return list(map(statistics.median, zip(*table, strict=True)))
+
+
 def in_fresh_process(function: Callable[..., Any], *args: Any) -> tuple[Any, float]:
     """What `function` returns in a new process, and that process's peak GiB."""
     with ProcessPoolExecutor(1, get_context("spawn")) as pool:

@@ -1,12 +1,11 @@
 """One solve and its gradients against the Euler baseline, and the growth with K."""
 
-import statistics
 from functools import partial
 
 import jax
 import numpy as np
 from baseline import euler
-from measure import in_fresh_process, machine, report, seconds
+from measure import in_fresh_process, in_rounds, machine, report, seconds
 
 import lora_dynamics as ld
 
@@ -16,44 +15,52 @@ def forgetting(params: ld.LoRAParams) -> jax.Array:
 
 
 def against_baseline() -> None:
-    params = ld.LoRAParams()
-    solve = partial(ld.solve_lora, params)
+    params, small = ld.LoRAParams(), ld.LoRAParams(K=2, M=1)
+    solve, small_solve = (partial(ld.solve_lora, each) for each in (params, small))
     in_beta = partial(
         jax.jit(jax.grad(lambda b: forgetting(params.replace(beta=b)))), 1.0
     )
     in_all = partial(jax.jit(jax.grad(forgetting)), params)
-    first_solve, first_gradient, _ = map(seconds, (solve, in_beta, in_all))
+    first_solve, first_beta, first_all = map(seconds, (solve, in_beta, in_all))
 
-    solution = solve()
-    # In rounds, so that a slow spell of the machine falls on all alike.
-    rounds = [
-        (
-            euler(params, solution).seconds,
-            seconds(solve, 15),
-            seconds(in_beta, 5),
-            seconds(in_all, 3),
-        )
-        for _ in range(5)
-    ]
-    baseline, warm, beta, everything = map(statistics.median, zip(*rounds, strict=True))
+    solution, small_solution = solve(), small_solve()
+    baseline, warm, beta, everything, small_baseline, small_warm = in_rounds(
+        lambda: euler(params, solution).seconds,
+        partial(seconds, solve, 15),
+        partial(seconds, in_beta, 5),
+        partial(seconds, in_all, 3),
+        lambda: euler(small, small_solution).seconds,
+        partial(seconds, small_solve, 15),
+    )
     other = params.replace(
         beta=2, similarity=0.3, eta_J=0.5, seed=1, source_duration=150
     )
     new_values = seconds(partial(ld.solve_lora, other))
 
-    truth = ld.solve_lora(params, rtol=1e-12, atol=1e-18).error
     print(f"{'':<28}{'ms':>9}{'error in ε':>14}")
-    for name, time, error in [
-        ("Euler baseline", baseline, euler(params, solution).error),
-        ("warm solve", warm, solution.error),
-    ]:
-        print(f"{name:<28}{1e3 * time:>9.0f}{np.abs(error / truth - 1).max():>14.1e}")
-    report("baseline / warm solve", baseline / warm, low=15)
-    report("gradient in β / solve", beta / warm, high=5)
-    report("gradient in every parameter / solve", everything / warm, high=5)
+    compare(params, solution, baseline, warm)
+    compare(small, small_solution, small_baseline, small_warm)
+    report("baseline / warm solve", baseline / warm, low=40)
+    report("the same at K = 2, M = 1", small_baseline / small_warm, low=1)
+    report("gradient in β / solve", beta / warm, high=3)
+    report("gradient in every parameter / solve", everything / warm, high=3)
     report("first solve / baseline", first_solve / baseline, high=6)
-    report("first gradient / baseline", first_gradient / baseline)
+    report("first gradient in β / baseline", first_beta / baseline, high=12)
+    report(
+        "first gradient in every parameter / baseline", first_all / baseline, high=12
+    )
     report("solve with new values / warm solve", new_values / warm)
+
+
+def compare(
+    params: ld.LoRAParams, solution: ld.Solution, baseline: float, warm: float
+) -> None:
+    truth = ld.solve_lora(params, rtol=1e-12, atol=1e-18).error
+    for name, time, error in [
+        (f"Euler baseline, K = {params.K}", baseline, euler(params, solution).error),
+        (f"warm solve, K = {params.K}", warm, solution.error),
+    ]:
+        print(f"{name:<28}{1e3 * time:>9.1f}{np.abs(error / truth - 1).max():>14.1e}")
 
 
 def one_size(K: int, duration: float) -> tuple[float, int]:
