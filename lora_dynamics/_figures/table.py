@@ -3,9 +3,11 @@
 from . import (
     follow_up,
     learnt_beta,
-    linear,
     low_rank,
+    mnist_sgd,
+    mnist_tangent,
     one_task,
+    task_order,
     tuned_protocol,
     two_tasks,
 )
@@ -18,5 +20,7 @@ FIGURES: dict[str, Recipe] = {
     **follow_up.FIGURES,
     **learnt_beta.FIGURES,
     **tuned_protocol.FIGURES,
-    **linear.FIGURES,
+    **task_order.FIGURES,
+    **mnist_tangent.FIGURES,
+    **mnist_sgd.FIGURES,
 }
