@@ -2,15 +2,13 @@
 
 With X_k = U_k S_k V_kᵀ and the residual r_k = y_k − X_k w_{k−1},
 
-    w_k = w_{k−1} + V_k M_k r_k,          M_k = S_k (S_k² + λ)⁻¹ U_kᵀ,
-    D(s,t) = |X_s (w_t − w_s)|² = |U_s S_s Σ_{k=s+1..t} O(s,k) M_k r_k|²,
-    √D(s,t) ≤ s_{s,1} Σ_k |O(s,k)| |M_k r_k|,          O(s,k) = V_sᵀ V_k.
+    w_k = w_{k−1} + V_k M_k r_k,          M_k = S_k (S_k² + λ)⁻¹ U_kᵀ.
 
 With a memory, Π V_k takes the place of V_k, and the constrained step decomposes X_k Π.
 """
 
 from collections.abc import Iterable
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 import equinox as eqx
 import jax
@@ -22,6 +20,7 @@ from .. import _checks as checks
 from ._memory import Memory, Method, principal_rows, sampled_rows
 from ._svd import decompose, inner, projection_noise, reciprocal, times
 from ._tasks import as_tasks, joined, padded
+from ._theorem import Ledger, Lesson, record
 
 MAX_TASKS = 1000
 
@@ -89,7 +88,7 @@ def sequential_ridge(
 
     w = jnp.zeros(features)
     store = Memory.empty((count - 1) * memory, features, w.dtype) if memory else None
-    ledger = _Ledger.empty(count, rows, min(rows, features))
+    ledger = Ledger.empty(count, rows, min(rows, features))
     weights, columns = [], []
     for k, (X, y) in enumerate(zip(inputs, labels, strict=True)):
         draw = np.array([seed, k, sizes[k]], np.uint32)
@@ -103,7 +102,7 @@ def sequential_ridge(
         # The directions are as large as a task: free them before the next are made.
         lesson = lesson._replace(directions=None)
         ledger, column = jax.block_until_ready(
-            _record(ledger, np.int32(k), products, lesson)
+            record(ledger, np.int32(k), products, lesson)
         )
         weights.append(w[None])
         columns.append(column)
@@ -117,17 +116,6 @@ def sequential_ridge(
     return _result(W, loss, forgetting, joined(columns))
 
 
-class _Lesson(NamedTuple):
-    """One task's SVD, and the step `coefficients @ directions` that learned it."""
-
-    U: Float[Array, "row rank"]
-    S: Float[Array, " rank"]
-    exposed: Float[Array, ""]
-    """The largest singular value that the memory may leave unprotected."""
-    coefficients: Float[Array, " rank"]
-    directions: Any
-
-
 @eqx.filter_jit
 def _learn(
     w: Array,
@@ -139,7 +127,7 @@ def _learn(
     memory: int,
     method: Method,
     step: str,
-) -> tuple[Array, Memory | None, _Lesson]:
+) -> tuple[Array, Memory | None, Lesson]:
     own = used = decompose(X)
     directions, exposed = own.V, own.S[0]
     if store is not None and len(store.basis):
@@ -154,48 +142,8 @@ def _learn(
             key = jax.random.fold_in(jax.random.key(seed), k)
             store = store.add(sampled_rows(X, memory, key, among=size))
     coefficients = reciprocal(used.S, ridge) * times(y - times(X, w), used.U)
-    lesson = _Lesson(own.U, own.S, exposed, coefficients, directions)
+    lesson = Lesson(own.U, own.S, exposed, coefficients, directions)
     return w + times(coefficients, directions), store, lesson
-
-
-class _Ledger(NamedTuple):
-    """The theorem's terms for every task so far. Those to come are zero."""
-
-    U: Float[Array, "task row rank"]
-    S: Float[Array, "task rank"]
-    exposed: Float[Array, " task"]
-    drift: Float[Array, "task rank"]
-    """Σ O(s,k) M_k r_k."""
-    reach: Float[Array, " task"]
-    """Σ |O(s,k)| |M_k r_k|."""
-
-    @classmethod
-    def empty(cls, count: int, rows: int, rank: int) -> Any:
-        shapes = (count, rows, rank), (count, rank), count, (count, rank), count
-        zeros: list[Any] = [np.zeros(shape, jnp.result_type(float)) for shape in shapes]
-        return cls(*zeros)
-
-
-@jax.jit
-def _record(
-    ledger: _Ledger, k: Any, products: list[Any], lesson: _Lesson
-) -> tuple[_Ledger, Float[Array, "1 table task"]]:
-    # V_sᵀ = S_s⁻¹ U_sᵀ X_s, so no earlier V need be stored.
-    XV = jnp.concatenate(products).reshape(ledger.U.shape)
-    O = reciprocal(ledger.S)[..., None] * times(ledger.U.mT, XV)
-    cosines = jnp.minimum(jnp.linalg.svdvals(O)[:, 0], 1)
-    drift = ledger.drift + times(O, lesson.coefficients)
-    reach = ledger.reach + cosines * _length(lesson.coefficients)
-    change = times(ledger.U, (ledger.S * drift)[..., None])
-    column = [(change**2).sum(axis=(1, 2)), (ledger.exposed * reach) ** 2, cosines]
-    ledger = _Ledger(
-        ledger.U.at[k].set(lesson.U),
-        ledger.S.at[k].set(lesson.S),
-        ledger.exposed.at[k].set(lesson.exposed),
-        drift,
-        reach,
-    )
-    return ledger, jnp.stack(column)[None]
 
 
 @jax.jit
@@ -219,12 +167,6 @@ def _result(W: Array, loss: Array, forgetting: Array, columns: Array) -> RidgeRe
 
 
 _inner = jax.jit(inner)
-
-
-def _length(vector: Array) -> Array:
-    """The norm, with derivative 0 at the zero step of a task that is already fitted."""
-    square = jnp.sum(vector**2)
-    return jnp.where(square == 0, 0, jnp.sqrt(jnp.where(square == 0, 1, square)))
 
 
 def _require_room(sizes: list[int], features: int, memory: int) -> None:
