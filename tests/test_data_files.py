@@ -61,6 +61,17 @@ def test_names(load):
     np.testing.assert_array_equal(load("id,size\na,1\nb,2\n", "size"), [1, 2])
     with pytest.raises(ValueError, match=r"one of the columns \['id', 'size'\]"):
         load("id,size\na,1\n", "label")
+    np.testing.assert_array_equal(load("id,size\n-,cm\n7,1\n8,2\n", "size"), [1, 2])
+    np.testing.assert_array_equal(load("x,y\n0.5,1,first\n2,3,\n", "y"), [1, 3])
+    np.testing.assert_array_equal(load("x y (cm)\n1 5\n2 6\n", "x"), [1, 2])
+
+
+@pytest.mark.parametrize(
+    "text", ['"a" "b"\n"1" 5 6\n', "my a b c\n4 5 6\n", "b\n1,5\n2,5\n"]
+)
+def test_names_that_do_not_line_up_with_the_columns_are_refused(load, text):
+    with pytest.raises(ValueError, match="the column 'b' is ambiguous"):
+        load(text, "b")
 
 
 @pytest.mark.parametrize(
@@ -98,6 +109,8 @@ def test_untidy_text_reads_as_clean_text(load, text):
         ("1,x,3\n4,5,6\n", "line 1, column 2 holds 'x'"),
         ("1,2\n3,nan\n", "line 2, column 2 holds 'nan'"),
         ("1,2\n#DIV/0!,4\n", "line 2, column 1 holds '#DIV/0!'"),
+        ("y\nNA\n2\n", "line 2, column 1 has no value"),
+        ("y\n#DIV/0!\n2\n", "line 2, column 1 holds '#DIV/0!'"),
         ("a,b\n1,\n2,\n", "line 2, column 2 has no value"),
         ("0,1\n0.5,2.5\n", "could be a header or data"),
         ("1;1,234\n2;5\n", "decimals or thousands"),

@@ -8,8 +8,9 @@ import numpy as np
 
 _DELIMITERS = "\t;|,"
 _GROUPED = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")
-# A spreadsheet's #DIV/0! or #N/A is a bad cell, and no comment.
-_COMMENT = re.compile(r"\s*#(?![A-Z/0]+[!?]|N/A)")
+# What R and spreadsheets write for a bad number is neither a comment nor a header.
+_BAD_NUMBER = re.compile(r"#[A-Z/0]+[!?]|#?N/A|n/a|NA|NULL")
+_COMMENT = re.compile(rf"\s*(?!{_BAD_NUMBER.pattern})#")
 _MISSING = frozenset({"", "na", "n/a", "#n/a", "null", "none", "?", "-"})
 
 Row = tuple[int, list[str]]
@@ -24,24 +25,42 @@ def read_delimited(content: bytes, name: str | None) -> np.ndarray:
         raise ValueError(
             "it is not IDX, npz or UTF-8 text. Save it as UTF-8."
         ) from None
-    rows = _rows(text.replace("\N{MINUS SIGN}", "-"))
+    rows, delimiter = _rows(text.replace("\N{MINUS SIGN}", "-"))
     first = next((i for i, (_, cells) in enumerate(rows) if _is_data(cells)), None)
     if first is None:
         raise ValueError("it holds no rows of numbers.")
-    header = [cell.strip() for cell in rows[first - 1][1]] if first else []
-    rows = rows[first:]
+    titles = [[cell.strip() for cell in cells] for _, cells in rows[:first]]
+    # A row of units may come between the names and the numbers.
+    headers = [cells for cells in titles if name in cells] or titles
+    header, rows = headers[-1] if headers else [], rows[first:]
 
     columns = _columns(rows, header)
-    if name is not None:
-        if header.count(name) != 1:
-            raise ValueError(f"name must be one of the columns {header}; got {name!r}.")
-        columns = slice(header.index(name), header.index(name) + 1)
-    table = _table(rows, columns)
-    return table if name is None else table[:, 0]
+    if name is None:
+        return _table(rows, columns)
+    column = _named_column(name, header, rows, delimiter)
+    return _table(rows, slice(column, column + 1))[:, 0]
 
 
-def _rows(text: str) -> list[Row]:
-    """The lines that hold anything but a comment."""
+def _named_column(name: str, header: list[str], rows: list[Row], delimiter: str) -> int:
+    if header.count(name) != 1:
+        raise ValueError(f"name must be one of the columns {header}; got {name!r}.")
+    line, values = rows[0][0], _filled(rows[0][1])
+    # R gives its row labels, which are words or whole numbers, no name.
+    unnamed = len(header) < values and not any(
+        (_number(x[0]) or 0) % 1 for _, x in rows
+    )
+    # Between spaces, a name of two words shifts all that follow it.
+    shifted = delimiter == " " and len(header) > values and name != header[0]
+    if unnamed or shifted:
+        raise ValueError(
+            f"its header has {len(header)} names and line {line} has {values} values, so "
+            f"the column {name!r} is ambiguous. Give every column one name."
+        )
+    return header.index(name)
+
+
+def _rows(text: str) -> tuple[list[Row], str]:
+    """The lines that hold anything but a comment, and what separates their cells."""
     file = io.StringIO(text, newline=None)
     lines = ["" if _COMMENT.match(line) else line for line in file]
     # The end of the file has no titles, whose punctuation could mislead.
@@ -56,7 +75,7 @@ def _rows(text: str) -> list[Row]:
         skipinitialspace=True,
     )
     try:
-        return [(reader.line_num, cells) for cells in reader if _filled(cells)]
+        return [(reader.line_num, x) for x in reader if _filled(x)], delimiter
     except csv.Error as cause:
         raise ValueError(f"line {reader.line_num} is not valid CSV: {cause}.") from None
 
@@ -88,7 +107,8 @@ def _filled(cells: list[str]) -> int:
 
 def _is_data(cells: list[str]) -> bool:
     """One number is enough, so that a first row with a fault is not taken for a header."""
-    return any(_number(cell) is not None for cell in cells)
+    numeric = any(_number(cell) is not None for cell in cells)
+    return numeric or all(_BAD_NUMBER.fullmatch(cell.strip()) for cell in cells)
 
 
 def _number(cell: str) -> float | None:

@@ -3,16 +3,16 @@
 import gzip
 import io
 import os
-import zipfile
 import zlib
 from pathlib import Path
-from typing import IO
 
 import numpy as np
 
 from .._checks import MAX_BYTES
+from .archives import open_npz, read_npy
 from .delimited import read_delimited
 from .idx import read_idx
+from .paths import as_path
 
 
 def load_data(path: str | os.PathLike[str], name: str | None = None) -> np.ndarray:
@@ -28,8 +28,8 @@ def load_data(path: str | os.PathLike[str], name: str | None = None) -> np.ndarr
             file with a header.
     """
     try:
-        return _parse(_content(Path(path).expanduser()), name)
-    except (EOFError, zipfile.BadZipFile, gzip.BadGzipFile, zlib.error) as cause:
+        return _parse(_content(as_path(path).expanduser()), name)
+    except (EOFError, gzip.BadGzipFile, zlib.error) as cause:
         raise ValueError(f"{path} is truncated or damaged: {cause}.") from None
     except ValueError as cause:
         raise ValueError(f"Cannot read {path}: {cause}") from None
@@ -55,35 +55,23 @@ def _parse(content: bytes, name: str | None) -> np.ndarray:
         return read_delimited(content, name)
     if name is not None:
         raise ValueError(f"it holds one unnamed array, so leave out name={name!r}.")
-    return read_idx(content) if content[0] == 0 else _read_npy(io.BytesIO(content))
-
-
-def _read_npy(file: IO[bytes]) -> np.ndarray:
-    try:
-        return np.lib.format.read_array(file)
-    except ValueError as cause:
-        raise ValueError(f"its array is truncated or not numeric ({cause}).") from None
+    return read_idx(content) if content[0] == 0 else read_npy(io.BytesIO(content))
 
 
 def _read_npz(content: bytes, name: str | None) -> np.ndarray:
-    with zipfile.ZipFile(io.BytesIO(content)) as archive:
-        members = {
-            member.filename.removesuffix(".npy"): member
-            for member in archive.infolist()
-            if member.filename.endswith(".npy")
-        }
-        if not members:
+    with open_npz(io.BytesIO(content)) as archive:
+        names = list(archive.members)
+        if not names:
             raise ValueError(
                 "it is a zip archive with no NumPy arrays. Unpack it, or save a "
                 "spreadsheet as CSV."
             )
-        if name is None and len(members) == 1:
-            (name,) = members
-        if name is None or name not in members:
-            raise ValueError(f"name must be one of {list(members)}; got {name!r}.")
-        _require_size(members[name].file_size)
-        with archive.open(members[name]) as file:
-            return _read_npy(file)
+        if name is None and len(names) == 1:
+            (name,) = names
+        if name is None or name not in names:
+            raise ValueError(f"name must be one of {names}; got {name!r}.")
+        _require_size(archive.members[name].file_size)
+        return archive.read(name)
 
 
 def _require_size(size: int) -> None:
