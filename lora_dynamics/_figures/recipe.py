@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 
 import lora_dynamics as ld
 
-FORMAT_VERSION = 1
+from .._storage.files import write_dataset
 
 Data = dict[str, Any]
 """All that a figure shows: datasets, solutions and simulations, by name."""
@@ -29,10 +29,9 @@ def make(recipe: Recipe, folder: Path, quick: bool) -> Path:
     """Write the data into `folder`, and the picture beside it."""
     folder.mkdir(parents=True, exist_ok=True)
     data = recipe.compute(quick)
-    stamp = {"format_version": FORMAT_VERSION, "library_version": ld.__version__}
     for name, item in data.items():
         if isinstance(item, xarray.Dataset):
-            item.assign_attrs(stamp).to_netcdf(folder / f"{name}.nc", engine="scipy")
+            write_dataset(folder / f"{name}.nc", item)
         else:
             ld.save(folder / f"{name}.npz", item)
     figure, picture = recipe.draw(data), folder.with_suffix(".png")

@@ -1,7 +1,12 @@
-"""The library's objects as plain JSON data, and back. No code is ever loaded."""
+"""The library's objects as plain JSON data, and back. No code is ever loaded.
+
+The names of the classes and of their fields are part of the stored format.
+"""
 
 import dataclasses
+import json
 import re
+import reprlib
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -9,6 +14,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from .. import _checks as checks
 from .._experiment import lora  # noqa: F401  (defines the classes)
 from .._record import Record
 from .._solution import simulation, solution  # noqa: F401  (defines the classes)
@@ -38,9 +44,38 @@ def _from_inline(data: Any) -> np.ndarray:
 
 def _refuse(value: Any) -> Any:
     raise TypeError(
-        "Only the library's own parameters and results can be stored, with no functions "
-        f"or activations of yours (use a Curve for a schedule); got {value!r}."
+        "Only parameters, experiments, states, solutions, simulations and plain arrays "
+        "can be stored, alone or in lists and dicts; got "
+        f"{type(value).__name__}. Use a Curve for a schedule, .params of a Tuning, and "
+        ".to_netcdf for a Dataset."
     )
+
+
+def _plain(array: Any) -> np.ndarray:
+    """As a NumPy array that an npz file gives back unchanged."""
+    if checks.is_traced(array):
+        raise TypeError("Arrays can be stored only outside jit, grad and vmap.")
+    kind = getattr(array.dtype, "kind", "O")  # A random key has none.
+    if kind == "O" or (kind == "V" and not array.dtype.names) or array.dtype.hasobject:
+        raise TypeError(
+            f"An array of {array.dtype} cannot be stored. Convert it to a NumPy type."
+        )
+    if np.ma.is_masked(array):
+        raise TypeError("A mask cannot be stored. Use .filled(nan).")
+    return np.asarray(array)
+
+
+def _keys(items: dict[Any, Any]) -> dict[str, Any]:
+    """JSON makes every key a string, so any others are listed too."""
+    if all(isinstance(key, str) for key in items):
+        return {}
+    simple = all(isinstance(key, str | int | float | None) for key in items)
+    if not simple or len(json.loads(json.dumps(dict.fromkeys(items)))) < len(items):
+        raise TypeError(
+            "A stored dict's keys must be strings or Python numbers that print "
+            f"differently, got {reprlib.repr(list(items))}."
+        )
+    return {"keys": list(items)}
 
 
 def describe(code: Any) -> str:
@@ -58,11 +93,12 @@ def encode(
     """`value` as JSON data; `store` and `foreign` stand in for arrays and users' code."""
     again = partial(encode, store=store, foreign=foreign)
     if isinstance(value, np.ndarray | np.generic | jax.Array):
-        return {"array": store(np.asarray(value))}
+        return {"array": store(_plain(value))}
     if isinstance(value, list | tuple):
         return list(map(again, value))
     if isinstance(value, dict):
-        return {"dict": {key: again(item) for key, item in value.items()}}
+        items = {key: again(item) for key, item in value.items()}
+        return {"dict": items} | _keys(value)
     if value is None or isinstance(value, str | int | float):
         return value
     if type(value) not in _types().values():
@@ -78,5 +114,6 @@ def decode(data: Any, fetch: Callable[[Any], Any] = _from_inline) -> Any:
         return data
     if "array" in data:
         return fetch(data["array"])
-    items = {key: decode(item, fetch) for key, item in data["dict"].items()}
+    values = decode(list(data["dict"].values()), fetch)
+    items = dict(zip(data.get("keys", data["dict"]), values, strict=True))
     return _types()[data["type"]](**items) if "type" in data else items

@@ -3,25 +3,34 @@
 import json
 import os
 import uuid
-import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from .. import __version__
+from .._data.archives import open_npz
+from .._data.paths import as_path
 from .encoding import decode, encode
+
+if TYPE_CHECKING:
+    import xarray
 
 FORMAT_VERSION = 1
 
-DAMAGE = (zipfile.BadZipFile, EOFError, KeyError, ValueError, NotImplementedError)
-"""What reading a truncated, altered or foreign npz file can raise."""
+DRAFT_SUFFIX = ".partial"
 
 
 def save(path: str | os.PathLike[str], value: Any) -> None:
-    """Write parameters, an experiment, a state or a result to the npz file `path`."""
+    """Write parameters, an experiment, a state or a result to the npz file `path`.
+
+    Lists and dicts of them, of arrays and of numbers work too. A tuple becomes a list.
+    """
+    path = as_path(path)
+    if path.is_dir():
+        raise ValueError(f"path must name a file, and {str(path)!r} is a folder.")
     arrays: dict[str, Any] = {}
 
     def store(array: np.ndarray) -> str:
@@ -29,45 +38,73 @@ def save(path: str | os.PathLike[str], value: Any) -> None:
         arrays[name] = array
         return name
 
-    header = json.dumps(stamp() | {"value": encode(value, store)})
-    with replacing(Path(path)) as draft, draft.open("wb") as file:
-        np.savez(file, header=header, **arrays)
+    encoded = encode(value, store)
+    try:  # JAX builds batches and gradients of parameters without their checks.
+        decode(encoded, arrays.__getitem__)
+    except (TypeError, ValueError) as error:
+        raise ValueError(
+            f"value cannot be stored, as it would not load again: {error}"
+        ) from None
+    write_arrays(path, header=json.dumps(stamp() | {"value": encoded}), **arrays)
 
 
 def load(path: str | os.PathLike[str]) -> Any:
     """Read what `save` wrote."""
-    try:
-        with open(path, "rb") as file, np.lib.npyio.NpzFile(file) as archive:
-            arrays = dict(archive)
+    path = as_path(path)
+    complaint = f"{path} is damaged, or was not written by lora_dynamics.save"
+    with malformed(complaint):
+        arrays = read_arrays(path)
         header = json.loads(arrays["header"].item())
-    except DAMAGE as error:
-        raise ValueError(
-            f"{path} is damaged, or was not written by lora_dynamics.save ({error})."
-        ) from error
     require_readable(header, path)
-    return decode(header["value"], arrays.__getitem__)
+    with malformed(complaint):
+        return decode(header["value"], arrays.__getitem__)
+
+
+def write_arrays(path: Path, **arrays: Any) -> None:
+    with replacing(path) as draft, draft.open("wb") as file:
+        np.savez(file, **arrays)
+
+
+def read_arrays(path: Path) -> dict[str, np.ndarray]:
+    with path.open("rb") as file, open_npz(file) as archive:
+        return {name: archive.read(name) for name in archive.members}
+
+
+def write_dataset(path: Path, dataset: "xarray.Dataset") -> None:
+    with replacing(path) as draft:
+        dataset.assign_attrs(stamp()).to_netcdf(draft, engine="scipy")
 
 
 def stamp() -> dict[str, Any]:
     return {"format_version": FORMAT_VERSION, "library_version": __version__}
 
 
-def require_readable(header: dict[str, Any], path: Any) -> None:
-    if header["format_version"] > FORMAT_VERSION:
+def require_readable(header: Any, path: Path) -> None:
+    version = header.get("format_version") if isinstance(header, dict) else None
+    if not isinstance(version, int):
+        raise ValueError(f"{path} is damaged: its format version is {version!r}.")
+    if version > FORMAT_VERSION:
         raise ValueError(
-            f"{path} has format version {header['format_version']}, and this release "
-            f"reads up to {FORMAT_VERSION}. Upgrade lora-dynamics."
+            f"{path} has format version {version}, and this release reads up to "
+            f"{FORMAT_VERSION}. Upgrade lora-dynamics."
         )
 
 
-DRAFT_SUFFIX = ".partial"
+@contextmanager
+def malformed(complaint: str) -> Iterator[None]:
+    """Raise `complaint` if what is read within lacks the structure that was written."""
+    try:
+        yield
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        cause = f"{error} is missing or unknown." if type(error) is KeyError else error
+        raise ValueError(f"{complaint}: {cause}") from error
 
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """A file to write, which becomes `path` only when it is whole."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}{DRAFT_SUFFIX}")
+    draft = path.with_name(f".{uuid.uuid4().hex}{DRAFT_SUFFIX}")
     try:
         yield draft
         os.replace(draft, path)

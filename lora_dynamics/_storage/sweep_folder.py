@@ -9,8 +9,18 @@ from typing import Any
 import numpy as np
 import xarray
 
+from .. import _checks as checks
 from .encoding import decode, describe, encode
-from .files import DAMAGE, DRAFT_SUFFIX, replacing, require_readable, stamp
+from .files import (
+    DRAFT_SUFFIX,
+    malformed,
+    read_arrays,
+    replacing,
+    require_readable,
+    stamp,
+    write_arrays,
+    write_dataset,
+)
 
 
 class SweepFolder:
@@ -52,12 +62,9 @@ class SweepFolder:
     def read(self, index: int) -> np.ndarray | None:
         """A finished chunk; None if it is missing, damaged or from elsewhere."""
         try:
-            with (
-                self._chunk(index).open("rb") as file,
-                np.lib.npyio.NpzFile(file) as chunk,
-            ):
-                return chunk["rows"] if chunk["label"] == self._label(index) else None
-        except (OSError, *DAMAGE):
+            chunk = read_arrays(self._chunk(index))
+            return chunk["rows"] if chunk["label"] == self._label(index) else None
+        except (OSError, KeyError, ValueError):
             return None
 
     def write(self, index: int, rows: np.ndarray) -> None:
@@ -65,12 +72,10 @@ class SweepFolder:
         if not self._manifest.exists():
             with replacing(self._manifest) as draft:
                 draft.write_text(json.dumps(self.description))
-        with replacing(self._chunk(index)) as draft, draft.open("wb") as file:
-            np.savez(file, rows=rows, label=self._label(index))
+        write_arrays(self._chunk(index), rows=rows, label=self._label(index))
 
     def finish(self, dataset: xarray.Dataset) -> None:
-        with replacing(self.path / "result.nc") as draft:
-            dataset.to_netcdf(draft, engine="scipy")
+        write_dataset(self.path / "result.nc", dataset)
 
     def _chunk(self, index: int) -> Path:
         return self.path / "chunks" / f"{index:06d}.npz"
@@ -79,23 +84,23 @@ class SweepFolder:
         return f"{self.description['hash']}/{self.chunk_size}/{index}"
 
     def _stored(self, configuration: dict[str, Any]) -> dict[str, Any]:
-        try:
+        complaint = (
+            f"out={str(self.path)!r} holds another sweep, or a damaged sweep.json"
+        )
+        with malformed(complaint):
             stored = json.loads(self._manifest.read_bytes())
-            require_readable(stored, self._manifest)
+        require_readable(stored, self._manifest)
+        with malformed(complaint):
+            checks.integer("chunk_size", stored["chunk_size"], 1)
             if stored["hash"] == self.description["hash"]:
                 return stored
             # Through the classes, so that parameters added since get their defaults.
             theirs = decode(stored["configuration"])
-        except (json.JSONDecodeError, UnicodeError, KeyError, TypeError) as error:
-            raise ValueError(
-                f"out={str(self.path)!r} holds another sweep, or a damaged sweep.json. "
-                "Choose another folder."
-            ) from error
-        differing = [
-            name
-            for name, ours in configuration.items()
-            if _text(ours) != _text(theirs.get(name))
-        ]
+            differing = [
+                name
+                for name, ours in configuration.items()
+                if _text(ours) != _text(theirs.get(name))
+            ]
         if differing:
             raise ValueError(
                 f"out={str(self.path)!r} holds another sweep, which differs in its "
