@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from ._svd import SVD, decompose, inner, projection_noise, times
+from ._svd import SVD, decompose, inner, length, projection_noise, times
 
 Method = Literal["ogd", "pca_ogd"]
 
@@ -28,7 +28,7 @@ class Memory(eqx.Module):
         return rows - times(inner(rows, self.basis), self.basis)
 
     def add(self, rows: Float[Array, "row feature"]) -> "Memory":
-        floor = projection_noise(rows.dtype) * jnp.linalg.norm(rows, axis=1).max()
+        floor = projection_noise(rows.dtype) * length(rows).max()
         new = decompose(self.project(rows), floor)
         # Normalising a short remainder magnifies its rounding, so project once more.
         slots = self.rank + jnp.arange(len(new.S))

@@ -15,8 +15,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from .. import _checks as checks
-from ._svd import decompose, times
-from ._tasks import as_inputs
+from ._svd import decompose, length, times
+from ._tasks import as_inputs, require_no_overflow
 
 _SIGNS = checks.Domain("-1 or 1 for the hinge loss", -1, 1, whole=True)
 _TOLERANCE = 1e-7
@@ -68,7 +68,9 @@ def online_gradient_descent(
     checks.require_memory(
         4 * X.size, f"X of shape {X.shape}", "Use fewer examples or features."
     )
-    return _descend(X, y, radius, rate, loss)
+    result = _descend(X, y, radius, rate, loss)
+    require_no_overflow(result, "X, y, radius and rate")
+    return result
 
 
 class _Loss(NamedTuple):
@@ -98,7 +100,7 @@ def _descend(
         loss = _Loss(y, jnp.minimum(-y, 0), jnp.maximum(-y, 0), 0 * one)
     else:
         loss = _Loss(y, -one, one, one * (name == "huber"))
-    L = jnp.linalg.norm(X, axis=1).max()
+    L = length(X).max()
     eta = radius / (jnp.where(L == 0, 1, L) * len(X) ** 0.5) if rate is None else rate
 
     def step(w: Array, example: tuple[Array, _Loss]) -> tuple[Array, Any]:
@@ -114,7 +116,7 @@ def _descend(
         comparator=best,
         regret=losses.sum() - loss(times(X, best)).sum(),
         gap=gap,
-        bound=radius**2 / (2 * eta) + eta * L**2 * len(X) / 2,
+        bound=(radius / eta * radius + eta * L * L * len(X)) / 2,
     )
 
 
@@ -125,19 +127,19 @@ def _best_in_ball(X: Array, loss: _Loss, radius: Array) -> tuple[Array, Array]:
     scale = jnp.sqrt(len(X))  # The length of the longest vector of slopes.
 
     def gap(w: Array, a: Array) -> Array:
-        least = -radius * jnp.linalg.norm(times(a, Z)) - loss.conjugate(a).sum()
+        least = -radius * length(times(a, Z)) - loss.conjugate(a).sum()
         return loss(times(Z, w)).sum() - least
 
     def run(state: tuple[Any, ...]) -> tuple[Any, ...]:
         rounds, w, a, _ = state
         # Steps in proportion to the two solutions' sizes converge far sooner.
-        size = jnp.where(w.any(), jnp.linalg.norm(w), radius)
+        size = jnp.where(w.any(), length(w), radius)
         primal, dual = 0.99 * size / scale / norm, scale / size / norm
 
         def iterate(_: Any, point: tuple[Array, Array]) -> tuple[Array, Array]:
             w, a = point
             new = w - primal * times(a, Z)
-            new = new / jnp.maximum(1, jnp.linalg.norm(new) / radius)
+            new = new / jnp.maximum(1, length(new) / radius)
             a = a + dual * (times(Z, 2 * new - w) - loss.y)
             return new, jnp.clip(a / (1 + dual * loss.curvature), loss.low, loss.high)
 

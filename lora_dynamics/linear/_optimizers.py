@@ -12,8 +12,8 @@ from jaxtyping import Array, Int
 
 from .. import _checks as checks
 from ._memory import Memory, Method, principal_rows, sampled_rows
-from ._svd import decompose
-from ._tasks import as_inputs
+from ._svd import decompose, magnitude
+from ._tasks import as_inputs, as_seed
 
 
 class ProjectionState(eqx.Module):
@@ -76,7 +76,9 @@ def remember(state: Any, features: Any) -> Any:
 
 @jax.jit
 def _remember(state: ProjectionState, features: Array) -> ProjectionState:
-    store, X = state.store, features.astype(state.store.basis.dtype)
+    # Only the directions matter, and the basis may have a narrower type.
+    store = state.store
+    X = (features / magnitude(features)).astype(store.basis.dtype)
     if state.memory and state.method == "pca_ogd":
         store = store.add(principal_rows(decompose(X), state.memory))
     elif state.memory:
@@ -93,8 +95,8 @@ def _projection(
     method: Method, memory: int, tasks: int, seed: int
 ) -> optax.GradientTransformation:
     memory = checks.integer("memory", memory, 0)
-    tasks = checks.integer("tasks", tasks, 1)
-    seed = checks.integer("seed", seed, 0, 2**32 - 1)
+    tasks = min(checks.integer("tasks", tasks, 1), 2**31 - 1)  # Counted in int32.
+    seed = as_seed(seed)
 
     def init(params: Any) -> Any:
         flat, _ = ravel_pytree(eqx.filter(params, eqx.is_inexact_array))
@@ -114,6 +116,11 @@ def _projection(
 
     def update(updates: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
         flat, unflatten = ravel_pytree(updates)
+        if flat.size != (size := state.store.basis.shape[1]):
+            raise ValueError(
+                f"updates must hold {size} numbers, as the params given to init did; "
+                f"got {flat.size}."
+            )
         return unflatten(state.store.project(flat).astype(flat.dtype)), state
 
     return optax.GradientTransformation(init, update)

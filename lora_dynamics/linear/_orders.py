@@ -18,10 +18,20 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from .. import _checks as checks
-from ._svd import SVD, decompose, inner, reciprocal, times
-from ._tasks import as_tasks, joined, padded, require_concrete
+from ._svd import SVD, decompose, inner, magnitude, reciprocal, times
+from ._tasks import (
+    as_seed,
+    as_tasks,
+    joined,
+    padded,
+    require_concrete,
+    require_no_overflow,
+)
 
 MAX_ADVERSARIAL_TASKS = 10**6
+
+_COPIES = 6
+"""How many times over `revisit` holds its tasks."""
 
 
 class Visits(eqx.Module):
@@ -58,26 +68,28 @@ def revisit(
         order: Round and round the list, or each step drawn uniformly from it.
         seed: Of the random order.
     """
-    checked = as_tasks(tasks)
+    most = checks.MAX_BYTES // (_COPIES * jnp.result_type(float).itemsize)
+    checked = as_tasks(tasks, most, "To repeat them, give steps.")
     require_concrete("revisit", checked)
     count, features = len(checked), checked[0][0].shape[1]
     steps = count if steps is None else checks.integer("steps", steps, 1)
     order = checks.choice("order", order, ("cyclic", "random"))
-    seed = checks.integer("seed", seed, 0, 2**32 - 1)
+    seed = as_seed(seed)
     rows = max(len(y) for _, y in checked)
     checks.require_memory(
-        6 * count * rows * features + 8 * steps,
+        _COPIES * count * rows * features + 8 * steps,
         f"steps={steps} on {count} tasks of up to {rows} rows and {features} features",
         "Use fewer steps or smaller tasks.",
     )
     X = joined([padded(X, rows) for X, _ in checked]).reshape(count, rows, features)
     y = joined([padded(y, rows) for _, y in checked]).reshape(count, rows)
-    solution, misfit, svd = _analyse(X, y)
-    misfit, S = np.asarray(misfit), np.asarray(svd.S)
-    if misfit.max() > math.sqrt(np.finfo(y.dtype).eps) * np.linalg.norm(y):
+    solution, misfit, share, svd = _analyse(X, y)
+    misfit, share, S = np.asarray(misfit), np.asarray(share), np.asarray(svd.S)
+    require_no_overflow((solution, misfit, share), "the tasks' X and y")
+    if share.max() > math.sqrt(np.finfo(y.dtype).eps):
         raise ValueError(
             "tasks must share an exact solution, but the best w leaves a residual of "
-            f"{misfit.max():.3g} on task {misfit.argmax()}. Use sequential_ridge."
+            f"{misfit[share.argmax()]:.3g} on task {share.argmax()}. Use sequential_ridge."
         )
 
     t, ranks = np.arange(1, steps + 1), np.count_nonzero(S, axis=1)
@@ -88,9 +100,12 @@ def revisit(
     else:
         sequence = np.random.default_rng(seed).integers(count, size=steps)
         rate = 9 * (features - ranks.mean()) / t
-    bound = rate * (S.max() * np.linalg.norm(solution)) ** 2
+    with np.errstate(over="ignore", invalid="ignore"):
+        bound = rate * np.linalg.norm(S.max() * np.asarray(solution)) ** 2
     weights, forgetting = _visit(X, svd.V, solution, sequence)
-    return Visits(jnp.asarray(sequence), forgetting, jnp.asarray(bound), weights)
+    result = Visits(jnp.asarray(sequence), forgetting, jnp.asarray(bound), weights)
+    require_no_overflow(result, "the tasks' X and y")
+    return result
 
 
 def adversarial_tasks(count: int) -> list[tuple[np.ndarray, np.ndarray]]:
@@ -108,12 +123,18 @@ def adversarial_tasks(count: int) -> list[tuple[np.ndarray, np.ndarray]]:
 
 
 @jax.jit
-def _analyse(X: Array, y: Array) -> tuple[Array, Array, SVD]:
-    """The shortest best fit to all tasks, each one's residual, and each one's SVD."""
+def _analyse(X: Array, y: Array) -> tuple[Array, Array, Array, SVD]:
+    """The shortest fit to all tasks; each one's residual, plain and relative; its SVD."""
+    own = jax.vmap(decompose)(X)
+    # A step does not depend on its task's scale, so neither may the joint fit.
+    size = jnp.where(own.S[:, :1] > 0, own.S[:, :1], 1)
+    X, y = X / size[..., None], y / size
     U, S, V = decompose(X.reshape(-1, X.shape[-1]))
     solution = times(reciprocal(S) * times(y.ravel(), U), V)
-    misfit = jnp.linalg.norm(times(X, solution) - y, axis=1)
-    return solution, misfit, jax.vmap(decompose)(X)
+    unit = magnitude(y).squeeze()
+    misfit = jnp.linalg.norm((times(X, solution) - y) / unit, axis=1)
+    share = misfit / jnp.maximum(jnp.linalg.norm(y / unit), 1)
+    return solution, misfit * unit * size[:, 0], share, own
 
 
 @jax.jit

@@ -19,7 +19,7 @@ from jaxtyping import Array, Float
 from .. import _checks as checks
 from ._memory import Memory, Method, principal_rows, sampled_rows
 from ._svd import decompose, inner, projection_noise, reciprocal, times
-from ._tasks import as_tasks, joined, padded
+from ._tasks import as_seed, as_tasks, joined, padded, require_no_overflow
 from ._theorem import Ledger, Lesson, record
 
 MAX_TASKS = 1000
@@ -70,12 +70,12 @@ def sequential_ridge(
             `"projected"` minimises freely and then projects, which fits less well.
         seed: Of the rows that `"ogd"` draws.
     """
-    checked = as_tasks(tasks)
+    checked = as_tasks(tasks, MAX_TASKS, "For more at ridge = 0, use revisit.")
     ridge = checks.real("ridge", ridge, checks.NON_NEGATIVE)
     memory = checks.integer("memory", memory, 0)
     method = checks.choice("method", method, ("ogd", "pca_ogd"))
     step = checks.choice("step", step, ("constrained", "projected"))
-    seed = checks.integer("seed", seed, 0, 2**32 - 1)
+    seed = as_seed(seed)
     sizes, features = [len(y) for _, y in checked], checked[0][0].shape[1]
     count, rows = len(sizes), max(sizes)
     memory = min(memory, rows)
@@ -113,7 +113,9 @@ def sequential_ridge(
         for k, block in blocks.items()
     ]
     loss, forgetting = (joined(list(table)) for table in zip(*direct, strict=True))
-    return _result(W, loss, forgetting, joined(columns))
+    result = _result(W, loss, forgetting, joined(columns))
+    require_no_overflow(result, "the tasks' X and y")
+    return result
 
 
 @eqx.filter_jit
@@ -171,11 +173,6 @@ _inner = jax.jit(inner)
 
 def _require_room(sizes: list[int], features: int, memory: int) -> None:
     count, rows = len(sizes), max(sizes)
-    if count > MAX_TASKS:
-        raise ValueError(
-            f"tasks must hold at most {MAX_TASKS} tasks, got {count}. For a longer "
-            "sequence at ridge = 0, use revisit."
-        )
     small = 2 * rows * features <= _BLOCK
     copies = sum(size < rows for size in sizes) + small * count + (6 if memory else 3)
     stored = min((count - 1) * memory, features)

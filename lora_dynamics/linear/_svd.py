@@ -28,6 +28,21 @@ def inner(A: Array, B: Array) -> Array:
     return jnp.inner(A, B, precision="highest")
 
 
+def magnitude(X: Array, axis: int | None = None) -> Array:
+    """What to divide by, so that squares neither vanish nor overflow."""
+    largest = jax.lax.stop_gradient(jnp.abs(X).max(axis, keepdims=True))
+    # XLA may multiply by the reciprocal, so that must be a normal number too.
+    return jnp.where(largest == 0, 1, jnp.minimum(largest, 1 / jnp.finfo(X.dtype).tiny))
+
+
+def length(rows: Array) -> Array:
+    """The norm of a vector or of each row, at any scale, and with derivative 0 at 0."""
+    unit = magnitude(rows, -1)
+    square = jnp.sum((rows / unit) ** 2, axis=-1)
+    root = jnp.where(square == 0, 0, jnp.sqrt(jnp.where(square == 0, 1, square)))
+    return unit[..., 0] * root
+
+
 def projection_noise(dtype: Any) -> float:
     """What a projection leaves of a vector counts as rounding below this fraction."""
     return float(jnp.finfo(dtype).eps) ** (2 / 3)
@@ -64,10 +79,12 @@ def _orthogonalise(X: Array) -> tuple[Array, Array, Array]:
     One Gram matrix loses the singular values below √eps. Dividing by its root lifts
     them to where a second one resolves them, down to eps.
     """
+    unit = magnitude(X)
+    X = X / unit
     first, undo_first = _gram_root(X)
     Y = times(undo_first, X)
     second, undo_second = _gram_root(Y)
-    return times(first, second), undo_second, Y
+    return unit * times(first, second), undo_second, Y
 
 
 def _gram_root(X: Array) -> tuple[Array, Array]:

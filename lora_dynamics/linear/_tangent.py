@@ -40,21 +40,22 @@ def tangent_features(
         raise ValueError(
             f"inputs must have shape [example, ...], got shape {checked.shape}."
         )
+    if not checks.is_traced(inputs):
+        inputs = np.asarray(inputs)
+        inputs = inputs.astype(inputs.dtype.newbyteorder("="), copy=False)
     inputs, count = jnp.asarray(inputs), len(checked)
     function, owner = (_call, model) if params is None else (model, params)
+    name = "model" if params is None else "params"
     weights = jax.tree.leaves(eqx.filter(owner, eqx.is_inexact_array))
-    if not weights:
+    if not (size := sum(leaf.size for leaf in weights)):
         raise ValueError(
-            f"{'model' if params is None else 'params'} must hold at least one array of "
-            "floats, got none. Give a plain function its weights as params=."
+            f"{name} must hold at least one array of floats, got none. Give a plain "
+            "function its weights as params=."
         )
-    outputs = eqx.filter_eval_shape(function, owner, inputs[0])
-    if not isinstance(outputs, jax.ShapeDtypeStruct):
-        raise TypeError(f"model must return one array, got {type(outputs).__name__}.")
+    outputs = _count_outputs(function, owner, inputs)
     if output is not None:
-        output = _indices(output, count, outputs.size)
-    rows = outputs.size if output is None else 1
-    size = sum(leaf.size for leaf in weights)
+        output = _indices(output, count, outputs)
+    rows = outputs if output is None else 1
     checks.require_memory(
         count * rows * size,
         f"The {count * rows} × {size} tangent features",
@@ -63,7 +64,34 @@ def tangent_features(
     most = max(1, min(count, _BATCH // (rows * size)))
     # A batch that divides the count leaves no remainder to be copied in.
     batch = next(n for n in range(most, 0, -1) if count % n == 0)
-    return _features(function, owner, inputs, output, batch)
+    features = _features(function, owner, inputs, output, batch)
+    if not checks.is_traced(features):
+        finite = np.isfinite(features).reshape(count, -1).all(axis=1)
+        if not finite.all():
+            raise ValueError(
+                f"The gradient in {name} is not finite at example {finite.argmin()}. "
+                "Look for weights that are NaN, or a point with no derivative."
+            )
+    return features
+
+
+def _count_outputs(function: Any, owner: Any, inputs: Array) -> int:
+    try:
+        outputs = eqx.filter_eval_shape(function, owner, inputs[0])
+    except (TypeError, ValueError, IndexError) as error:
+        cause, *_ = str(error).split("\n")
+        raise TypeError(
+            "model must be a JAX function of one example, which in these inputs has "
+            f"shape {inputs.shape[1:]}; but: {cause}"
+        ) from error
+    if not isinstance(outputs, jax.ShapeDtypeStruct):
+        raise TypeError(f"model must return one array, got {type(outputs).__name__}.")
+    if not (outputs.size and jnp.issubdtype(outputs.dtype, jnp.inexact)):
+        raise TypeError(
+            f"model must return at least one float, got {outputs.dtype} of shape "
+            f"{outputs.shape}."
+        )
+    return outputs.size
 
 
 def _call(model: Any, x: Array) -> Any:

@@ -1,7 +1,7 @@
-"""Validation of tasks, which copies no large matrix."""
+"""Checks on tasks and on results, which copy no large matrix."""
 
 import reprlib
-from collections.abc import Iterable
+from itertools import islice
 from typing import Any
 
 import jax
@@ -15,9 +15,13 @@ Task = tuple[Float[Array, "row feature"], Float[Array, " row"]]
 
 
 def as_inputs(name: str, X: Any) -> Float[Array, "row feature"]:
-    """A finite matrix of floats. One that is so already is returned as it is."""
+    """A finite matrix of floats. One that is so already is not copied."""
+    if hasattr(X, "astype") and getattr(X, "dtype", None) == jnp.bfloat16:
+        X = X.astype(np.float32)
     if checks.is_traced(X):
         return _constant(checks.matrix(name, X, "[row, feature]"))
+    if isinstance(X, np.ndarray):
+        X = np.asarray(X)  # JAX takes no subclass, such as np.matrix.
     ready = (
         isinstance(X, np.ndarray | jax.Array)
         and X.dtype == jnp.result_type(float)
@@ -28,9 +32,12 @@ def as_inputs(name: str, X: Any) -> Float[Array, "row feature"]:
     return X if ready else checks.matrix(name, X, "[row, feature]")  # pyright: ignore[reportReturnType]
 
 
-def as_tasks(tasks: Any) -> list[Task]:
-    if not isinstance(tasks, Iterable):
+def as_tasks(tasks: Any, most: int, remedy: str) -> list[Task]:
+    if not np.iterable(tasks):
         raise TypeError(f"tasks must be a list of (X, y), got {reprlib.repr(tasks)}.")
+    tasks = list(islice(tasks, most + 1))  # An iterator may never end.
+    if len(tasks) > most:
+        raise ValueError(f"tasks must hold at most {most} tasks, got more. {remedy}")
     checked: list[Task] = []
     for k, task in enumerate(tasks):
         if not isinstance(task, tuple | list) or len(task) != 2:
@@ -48,6 +55,10 @@ def as_tasks(tasks: Any) -> list[Task]:
     if not checked:
         raise ValueError("tasks must hold at least one (X, y), got none.")
     return checked
+
+
+def as_seed(seed: Any) -> int:
+    return checks.integer("seed", seed, 0, 2**32 - 1)
 
 
 def padded(array: Array, rows: int) -> Array:
@@ -71,6 +82,16 @@ def require_concrete(function: str, arguments: Any) -> None:
         raise TypeError(
             f"{function} needs the ranks of its matrices: call it outside jit, grad "
             "and vmap."
+        )
+
+
+def require_no_overflow(result: Any, arguments: str) -> None:
+    """The input is finite, so anything else in `result` is an overflow."""
+    leaves = [] if checks.is_traced(result) else jax.tree.leaves(result)
+    if not all(np.isfinite(leaf).all() for leaf in leaves):
+        raise ValueError(
+            f"The result overflowed {jnp.result_type(float)}. Rescale {arguments} to be "
+            "nearer to 1."
         )
 
 

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from ._svd import reciprocal, times
+from ._svd import length, reciprocal, times
 
 
 class Lesson(NamedTuple):
@@ -54,7 +54,7 @@ def record(
     O = reciprocal(ledger.S)[..., None] * times(ledger.U.mT, XV)
     cosines = jnp.minimum(jnp.linalg.svdvals(O)[:, 0], 1)
     drift = ledger.drift + times(O, lesson.coefficients)
-    reach = ledger.reach + cosines * _length(lesson.coefficients)
+    reach = ledger.reach + cosines * length(lesson.coefficients)
     change = times(ledger.U, (ledger.S * drift)[..., None])
     column = [(change**2).sum(axis=(1, 2)), (ledger.exposed * reach) ** 2, cosines]
     ledger = Ledger(
@@ -65,9 +65,3 @@ def record(
         reach,
     )
     return ledger, jnp.stack(column)[None]
-
-
-def _length(vector: Array) -> Array:
-    """The norm, with derivative 0 at the zero step of a task that is already fitted."""
-    square = jnp.sum(vector**2)
-    return jnp.where(square == 0, 0, jnp.sqrt(jnp.where(square == 0, 1, square)))
