@@ -1,5 +1,6 @@
 """Quantities through time: lines for theory, and bands for simulation."""
 
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -39,9 +40,10 @@ def errors(
         label: Added to each entry of the legend, to tell solutions apart.
         **line: Passed to `ax.plot`.
     """
-    ax = _prepared(results, ax)
+    _require_drawable(results)
     if task is not None:
-        task = checks.integer("task", task, 0, results[0].tasks - 1)
+        task = checks.integer("task", task, 0, max(x.tasks for x in results) - 1)
+    ax = _time_axes(results[0], ax)
 
     def name(entry: tuple[int, ...]) -> str | None:
         if task not in (None, entry[0]):
@@ -64,7 +66,14 @@ def order_parameters(
 ) -> Axes:
     """Every entry of one `block`, such as `"Q"` or `"h"`, drawn as in `errors`."""
     block = checks.choice("block", block, _BLOCKS)
-    ax = _prepared(results, ax)
+    _require_drawable(results)
+    if not any(getattr(result, block).size for result in results):
+        warnings.warn(
+            f"block={block!r} has no entries: these results lack the teacher or the "
+            "adapter that it describes.",
+            stacklevel=2,
+        )
+    ax = _time_axes(results[0], ax)
     symbol = style.label(block).strip("$")
 
     def name(entry: tuple[int, ...]) -> str | None:
@@ -83,20 +92,24 @@ def order_parameters(
     return ax
 
 
-def _prepared(results: tuple[Result, ...], ax: Axes | None) -> Axes:
+def _require_drawable(results: tuple[Result, ...]) -> None:
     if not results:
         raise TypeError("Give a Solution or a Simulation to draw.")
     for result in results:
         checks.require_type("Each result", result, Solution, Simulation)
-        if isinstance(result, Solution) and result.status.ndim:
+        if checks.is_traced(result):
+            raise TypeError("A result can be drawn only outside jit, grad and vmap.")
+        if result.status.ndim > isinstance(result, Simulation):
             raise ValueError(
-                f"Draw one solution at a time, got a batch of {result.status.shape}."
+                f"Draw one result at a time, got a batch of {result.status.shape}."
             )
         if not np.any(result.ok):
             raise ValueError(f"There is nothing to draw. {result.message}")
-    ax = style.axes(ax)
-    tau = np.ravel(results[0].tau)
-    for switch in np.atleast_2d(results[0].stage_end)[0, :-1]:
+
+
+def _time_axes(result: Result, ax: Axes | None) -> Axes:
+    ax, tau = style.axes(ax), np.ravel(result.tau)
+    for switch in np.atleast_2d(result.stage_end)[0, :-1]:
         if tau.min() < switch < tau.max():
             ax.axvline(switch, color="0.6", linewidth=0.8, zorder=0)
     ax.set_xlabel(style.label("tau"))
@@ -124,28 +137,23 @@ def _draw(
         entries = [entry for entry in np.ndindex(runs.shape[2:]) if name(entry)]
         for number, entry in enumerate(entries):
             series = runs[:, :, *entry]
-            mean, colour = (
-                np.clip(series.mean(axis=0), floor, None),
-                style.colour(number),
-            )
-            look: dict[str, Any] = {"color": colour, "label": name(entry)}
+            mean = np.clip(series.mean(axis=0), floor, None)
+            look: dict[str, Any] = {"color": style.colour(number), "label": name(entry)}
             if isinstance(result, Solution):
                 look |= {
                     "linestyle": style.dash(len(drawn) + number // style.COLOURS),
                     "gid": f"theory {len(drawn)}",
                 }
-                ax.plot(tau, mean, **look | line)
+                style.curve(ax, tau, mean, look, line)
                 continue
             if with_theory:
                 look["label"] = f"SGD, {len(runs)} runs" if number == 0 else None
             look |= {"linestyle": "", "marker": style.marker(number), "markersize": 3}
-            ax.plot(tau, mean, markevery=max(1, len(tau) // 40), **look | line)
+            look["markevery"] = max(1, len(tau) // 40)
+            dots = style.curve(ax, tau, mean, look, line)
             spread = series.std(axis=0, ddof=min(1, len(runs) - 1))
             # On a log scale a band that reached zero would flatten the picture.
             lower = (
                 mean - spread if floor is None else np.maximum(mean - spread, mean / 10)
             )
-            shade = line.get("color", colour)
-            ax.fill_between(
-                tau, lower, mean + spread, color=shade, alpha=0.2, linewidth=0
-            )
+            style.band(ax, dots, lower, mean + spread)

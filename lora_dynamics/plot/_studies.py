@@ -1,11 +1,13 @@
 """Pictures of sweeps, fronts and tunings."""
 
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import xarray
 from matplotlib.axes import Axes
+from matplotlib.axis import Axis
 from matplotlib.colors import CenteredNorm
 
 from .. import _checks as checks
@@ -29,39 +31,38 @@ def against(
     It shows the last time, or those nearest to `tau`, a number or a list. Seeds and runs
     become a mean and a band of one standard deviation; any other axis, separate lines.
     """
-    variables = [variables] if isinstance(variables, str) else list(variables)
-    arrays = [_at(grid, variable, tau, [axis]) for variable in variables]
-    ax, number = style.axes(ax), len(ax.lines) if ax else 0
-    for variable, array in zip(variables, arrays, strict=True):
-        repeats = [each for each in array.dims if each in _REPEATS and each != axis]
+    single = isinstance(variables, str) or not np.iterable(variables)
+    names: list[Any] = [variables] if single else list(variables)
+    arrays = [_at(grid, name, tau, {"axis": axis}) for name in names]
+    ax = style.axes(ax)
+    number = len(ax.lines)
+    for name, array in zip(names, arrays, strict=True):
+        if array[axis].dtype.kind in "iuf":
+            array = array.sortby(array[axis])
+        repeats = _repeats(array, [axis])
         others = [each for each in array.dims if each != axis and each not in repeats]
         for index in np.ndindex(*(array.sizes[each] for each in others)):
             curve = array.isel(dict(zip(others, index, strict=True)))
-            words = [style.label(variable)] * (len(variables) > 1)
+            words = [style.label(name)] * (len(names) > 1)
             words += [_setting(each, curve[each].item()) for each in others]
-            x, mean = curve[axis].values, curve.mean(repeats).values
-            colour, marker = style.colour(number), style.marker(number)
-            ax.plot(
-                x,
-                mean,
-                color=colour,
-                marker=marker,
-                markersize=4,
-                markevery=max(1, len(x) // 15),
-                label=", ".join(words),
-            )
+            # Where the points' times differ, tau only counts them.
+            own_times = axis == "tau" and "elapsed" in curve.coords
+            x = curve.elapsed.mean(repeats) if own_times else curve[axis]
+            mean = curve.mean(repeats).values
+            look = {
+                "color": style.colour(number),
+                "marker": style.marker(number),
+                "markersize": 4,
+                "markevery": max(1, len(x) // 15),
+                "label": ", ".join(words),
+            }
+            line = style.curve(ax, x.values, mean, look)
             if repeats:
-                spread = curve.std(repeats).values
-                ax.fill_between(
-                    x,
-                    mean - spread,
-                    mean + spread,
-                    color=colour,
-                    alpha=0.2,
-                    linewidth=0,
-                )
+                with warnings.catch_warnings(action="ignore"):  # If all failed: a gap.
+                    spread = curve.std(repeats).values
+                style.band(ax, line, mean - spread, mean + spread)
             number += 1
-    ax.set(xlabel=style.label(axis), ylabel=", ".join(map(style.label, variables)))
+    ax.set(xlabel=style.label(axis), ylabel=", ".join(map(style.label, names)))
     style.legend(ax)
     return ax
 
@@ -79,10 +80,10 @@ def heat_map(
 
     Seeds and runs are averaged; select any other axis first. Failed points are blank.
     """
-    array = _at(grid, variable, tau, [x, y])
-    array = array.mean(
-        [each for each in array.dims if each in _REPEATS and each not in (x, y)]
-    )
+    array = _at(grid, variable, tau, {"x": x, "y": y})
+    if x == y:
+        raise ValueError(f"x and y must be different axes, got {x!r} for both.")
+    array = array.mean(_repeats(array, [x, y]))
     array = array.squeeze(
         [each for each in array.dims if array.sizes[each] == 1 and each not in (x, y)]
     )
@@ -96,22 +97,31 @@ def heat_map(
     colours: dict[str, Any] = (
         {"cmap": "RdBu_r", "norm": CenteredNorm()} if signed else {"cmap": "viridis"}
     )
-    mesh = ax.pcolormesh(
-        array[x].values, array[y].values, array.values, shading="nearest", **colours
-    )
+    edges = [_edges(array[x].values, ax.xaxis), _edges(array[y].values, ax.yaxis)]
+    mesh = ax.pcolormesh(*edges, array.values, **colours)
     ax.figure.colorbar(mesh, ax=ax, label=style.label(variable))
-    ax.set(xlabel=style.label(x), ylabel=style.label(y))
+    # Where the points' times differ, tau only counts them.
+    names = {"tau": "index of the saved time"} if "elapsed" in grid.coords else {}
+    ax.set(xlabel=names.get(x, style.label(x)), ylabel=names.get(y, style.label(y)))
     return ax
 
 
 def front(points: xarray.Dataset, *, ax: Axes | None = None, **line: Any) -> Axes:
     """The result of `front`: forgetting against transfer, at the targets it reached."""
     checks.require_type("points", points, xarray.Dataset)
-    checks.choice("A variable of points", "reached", list(points))
-    ax, met = style.axes(ax), points.isel(target_error=points.reached.values)
+    for name in "reached", "forgetting", "transfer":
+        if (dims := points[name].dims if name in points else None) != ("target_error",):
+            raise ValueError(
+                f"points must have {name} along target_error alone, as the result of "
+                f"front does; got the dimensions {dims}."
+            )
+    ax, met = style.axes(ax), points.isel(target_error=points.reached.values != 0)
+    if not met.reached.size:
+        count = points.reached.size
+        warnings.warn(f"The front reached none of its {count} targets.", stacklevel=2)
     number = len(ax.lines)
-    look: Any = {"color": style.colour(number), "marker": style.marker(number)}
-    ax.plot(met.transfer, met.forgetting, **look | line)
+    look = {"color": style.colour(number), "marker": style.marker(number)}
+    style.curve(ax, met.transfer, met.forgetting, look, line)
     ax.set(xlabel="transfer", ylabel="forgetting")
     return ax
 
@@ -144,19 +154,50 @@ def history(tuning: Tuning, *, ax: Axes | None = None) -> Axes:
 
 
 def _at(
-    grid: xarray.Dataset, variable: str, tau: Any, axes: list[str]
+    grid: xarray.Dataset, variable: str, tau: Any, axes: dict[str, str]
 ) -> xarray.DataArray:
+    """`variable` at the times `tau`. `axes` has the axes to show, by argument."""
     checks.require_type("grid", grid, xarray.Dataset)
-    array = grid[checks.choice("variable", variable, list(grid))]
-    for axis in axes:
-        checks.choice("The axis", axis, array.dims)
-    if "tau" not in array.dims or "tau" in axes:
+    array = grid[checks.choice("variable", variable, list(map(str, grid)))]
+    if array.dtype.kind not in "biuf" or not array.size:
+        raise ValueError(
+            f"The variable {variable} of grid must hold real numbers, got {array.dtype} "
+            f"of shape {array.shape}."
+        )
+    for argument, axis in axes.items():
+        checks.choice(argument, axis, list(map(str, array.dims)))
+    if "tau" not in array.dims or "tau" in axes.values():
         return array
     if tau is None:
         return array.isel(tau=-1)
     if "tau" not in array.coords:
         raise ValueError("tau needs times that all points share; pass times= to sweep.")
-    return array.drop_duplicates("tau").sel(tau=tau, method="nearest")
+    array = array.drop_duplicates("tau").sortby("tau")
+    return array.sel(tau=_times(tau, array.tau.values), method="nearest")
+
+
+def _times(tau: Any, saved: np.ndarray) -> Any:
+    """Within the `saved` times. A DataArray keeps its axes, to give each point its own."""
+    times: Any = tau if isinstance(tau, xarray.DataArray) else np.asarray(tau)
+    flat = times.ndim < 2 or isinstance(tau, xarray.DataArray)
+    if not (times.dtype.kind in "iuf" and flat and times.size) or np.isnan(times).any():
+        raise ValueError(f"tau must be a number or a list of them, got {tau!r}.")
+    return times.clip(saved[0], saved[-1])
+
+
+def _repeats(array: xarray.DataArray, shown: list[str]) -> list[Any]:
+    return [each for each in array.dims if each in _REPEATS and each not in shown]
+
+
+def _edges(values: np.ndarray, axis: Axis) -> np.ndarray:
+    """Of cells around rising values. Matplotlib would give a lone value no width."""
+    axis.update_units(values)
+    centres = np.asarray(axis.convert_units(values), float)
+    if len(centres) == 1:
+        axis.set_ticks(centres)
+        return centres + np.array([-0.5, 0.5])
+    padded = np.pad(centres, 1, "reflect", reflect_type="odd")
+    return (padded[:-1] + padded[1:]) / 2
 
 
 def _setting(name: object, value: Any) -> str:

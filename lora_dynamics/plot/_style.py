@@ -1,10 +1,14 @@
-"""Colours, line styles and the papers' symbols."""
+"""What all pictures share: axes, lines, bands, colours and the papers' symbols."""
 
 import re
 from typing import Any
 
 import matplotlib.pyplot as plt
 from matplotlib.axes import Axes
+from matplotlib.cbook import normalize_kwargs
+from matplotlib.lines import Line2D
+
+from .. import _checks as checks
 
 _COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
 COLOURS = len(_COLOURS)
@@ -36,7 +40,28 @@ def label(name: object) -> str:
 
 
 def axes(ax: Axes | None) -> Axes:
-    return plt.subplots(layout="constrained")[1] if ax is None else ax
+    if ax is None:
+        return plt.subplots(layout="constrained")[1]
+    checks.require_type("ax", ax, Axes)
+    return ax
+
+
+def curve(ax: Axes, x: Any, y: Any, look: dict[str, Any], line: Any = None) -> Line2D:
+    """Draw in our `look`, but for what the user's `line` sets, by any of its names."""
+    lone = {"marker": "o"} if len(x) == 1 else {}  # It would not show as a line.
+    try:
+        return ax.plot(x, y, **lone | look | normalize_kwargs(line, Line2D))[0]
+    except (AttributeError, TypeError, ValueError) as error:
+        if not line:
+            raise
+        raise TypeError(
+            f"The keywords {line} must be properties of a Matplotlib line: {error}"
+        ) from None
+
+
+def band(ax: Axes, around: Line2D, lower: Any, upper: Any) -> None:
+    x, shade = around.get_xdata(), around.get_color()
+    ax.fill_between(x, lower, upper, color=shade, alpha=0.2, linewidth=0)
 
 
 def legend(ax: Axes, *, beside: bool = False) -> None:
