@@ -25,7 +25,7 @@ def _close_figures():
 
 def test_errors_marks_the_switch_and_bands_the_runs():
     solution = ld.solve_lora(ld.LoRAParams())
-    runs = ld.simulate(ld.LoRAParams(N=30), runs=3)
+    runs = ld.simulate(ld.LoRAParams(N=30), runs=8)
     _, own = plt.subplots()
     assert ld.plot.errors(solution, runs, ax=own, log=True) is own
     switch, A, B, dots, _ = own.lines
@@ -70,14 +70,14 @@ def test_history_marks_failed_and_off_target_steps():
 
 def test_errors_of_one_task_and_one_legend_entry_for_all_runs():
     solution = ld.solve_lora(ld.LoRAParams())
-    runs = ld.simulate(ld.LoRAParams(N=30), runs=3)
+    runs = ld.simulate(ld.LoRAParams(N=30), runs=8)
     ax = ld.plot.errors(solution, runs, task=1, label="first")
     ld.plot.errors(solution, runs, task=1, label="second", ax=ax)
     np.testing.assert_array_equal(ax.lines[1].get_ydata(), solution.error[:, 1])
     assert [text.get_text() for text in ax.get_legend().texts] == [
         r"$\epsilon_{B}$, first",
         r"$\epsilon_{B}$, second",
-        "SGD, 3 runs",
+        "SGD, 8 runs",
     ]
     with pytest.raises(ValueError, match="task"):
         ld.plot.errors(solution, task=2)

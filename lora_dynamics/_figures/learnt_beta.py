@@ -14,34 +14,30 @@ _SLACK = 1.05
 """The target for ε_B, as a multiple of its final value at β = 1."""
 
 
+def _solve(params: ld.LoRAParams) -> ld.Solution:
+    """With β as a curve even if it is constant, so that all three kinds compile once."""
+    return ld.solve(params if isinstance(params.beta, ld.Curve) else _flat(params))
+
+
+def _flat(params: ld.LoRAParams) -> ld.LoRAParams:
+    return params.replace(beta=ld.Curve([params.beta] * 5))
+
+
 def _best_beta(params: ld.LoRAParams, target: float, count: int) -> ld.LoRAParams:
     """The start of β that forgets least and meets `target`, by three nested scans."""
-    betas, best = np.geomspace(0.05, 4, count), params
-    least = np.inf
+    betas, best, least = np.geomspace(0.05, 4, count), params, np.inf
     for _ in range(3):
-        grid = ld.sweep(params, {"beta": betas}, progress=False).isel(tau=-1)
-        forgetting = np.where(grid.error[:, 1] <= target, grid.forgetting, np.inf)
-        if forgetting.min() < least:
-            least, best = (
-                forgetting.min(),
-                params.replace(beta=betas[forgetting.argmin()]),
-            )
+        for beta in betas:
+            solution = _solve(trial := params.replace(beta=beta))
+            if solution.error[-1, 1] <= target and solution.forgetting[-1] < least:
+                best, least = trial, solution.forgetting[-1]
         step = betas[1] / betas[0]
         betas = np.geomspace(best.beta / step, best.beta * step, count)
     return best
 
 
 def _one_seed(params: ld.LoRAParams, quick: bool) -> xarray.Dataset:
-    def solve(params: ld.LoRAParams) -> ld.Solution:
-        # All three kinds in one form, so that they compile once.
-        curve = (
-            params.beta
-            if isinstance(params.beta, ld.Curve)
-            else ld.Curve([params.beta] * 5)
-        )
-        return ld.solve(params.replace(beta=curve))
-
-    target, count = _SLACK * float(solve(params).error[-1, 1]), 4 if quick else 14
+    target, count = _SLACK * float(_solve(params).error[-1, 1]), 4 if quick else 14
     objective = ld.least_forgetting(target)
     constant = _best_beta(params, target, count)
     learnt = min(
@@ -49,13 +45,12 @@ def _one_seed(params: ld.LoRAParams, quick: bool) -> xarray.Dataset:
             _best_beta(params.replace(eta_beta=rate), target, count)
             for rate in _RATES_OF_BETA
         ),
-        key=lambda params: float(objective(solve(params))),
+        key=lambda params: float(objective(_solve(params))),
     )
-    flat = constant.replace(beta=ld.Curve([constant.beta] * 5))
     scheduled = ld.tune(
-        flat, ["beta"], objective, steps=2 if quick else 50, progress=False
+        _flat(constant), ["beta"], objective, steps=2 if quick else 50, progress=False
     ).params
-    solutions = [solve(each) for each in (constant, learnt, scheduled)]
+    solutions = [_solve(each) for each in (constant, learnt, scheduled)]
     return xarray.Dataset(
         {
             "beta": (("kind", "tau"), [each.beta for each in solutions]),

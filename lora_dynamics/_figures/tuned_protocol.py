@@ -1,5 +1,7 @@
 """How far can a tuned protocol beat SDGM, in the follow-up paper's setting?"""
 
+from functools import partial
+
 import jax.numpy as jnp
 import numpy as np
 import xarray
@@ -29,10 +31,9 @@ def _sdgm(seed: int, quick: bool) -> ld.Experiment:
 def _compute(quick: bool) -> Data:
     seen, unseen = ([0], [100, 101]) if quick else (range(4), list(range(100, 108)))
     sdgm = _sdgm(0, quick)
-    starts = [sdgm.start.replace(seed=seed) for seed in seen]
-    target = 1.02 * np.mean(
-        [ld.solve(sdgm.replace(start=x)).error[-1, 1] for x in starts]
-    )
+    tune = partial(ld.tune, sdgm, _RATES, over={"start.seed": seen}, progress=False)
+    # No steps: SDGM's own mean error, from the code that the tuning compiles anyway.
+    target = 1.02 * tune(lambda solution: solution.error[-1, 1], steps=0).value
 
     def objective(solution: ld.Solution) -> jnp.ndarray:
         excess = jnp.log(solution.error[-1, 1] / target)
@@ -40,15 +41,11 @@ def _compute(quick: bool) -> Data:
 
     protocols = {"SDGM": sdgm.stages}
     for name, bounds in _BOUNDS.items():
-        protocols[name] = ld.tune(
-            sdgm,
-            _RATES,
+        protocols[name] = tune(
             objective,
             steps=1 if quick else 20,
             learning_rate=0.25,
-            over={"start.seed": seen},
             bounds={"stages[1].eta_h": bounds},
-            progress=False,
         ).params.stages
 
     times = np.linspace(50, 100, 11)
