@@ -64,6 +64,9 @@ def test_names(load):
     np.testing.assert_array_equal(load("id,size\n-,cm\n7,1\n8,2\n", "size"), [1, 2])
     np.testing.assert_array_equal(load("x,y\n0.5,1,first\n2,3,\n", "y"), [1, 3])
     np.testing.assert_array_equal(load("x y (cm)\n1 5\n2 6\n", "x"), [1, 2])
+    np.testing.assert_array_equal(load("size\nid,size\n7,1\n8,2\n", "size"), [1, 2])
+    with pytest.raises(ValueError, match="about 5"):
+        load("y\nabout 5\n2\n", "y")
 
 
 @pytest.mark.parametrize(
@@ -109,6 +112,10 @@ def test_untidy_text_reads_as_clean_text(load, text):
         ("1,x,3\n4,5,6\n", "line 1, column 2 holds 'x'"),
         ("1,2\n3,nan\n", "line 2, column 2 holds 'nan'"),
         ("1,2\n#DIV/0!,4\n", "line 2, column 1 holds '#DIV/0!'"),
+        ('y\n""\n2\n', "line 2 has no value"),
+        ('1\n""\n2\n', "line 2 has no value"),
+        ("y\n(1.25)\n2\n", r"line 2, column 1 holds '\(1.25\)'"),
+        ("y\n１．５\n2\n", "line 2, column 1 holds '１．５'"),
         ("y\nNA\n2\n", "line 2, column 1 has no value"),
         ("y\n#DIV/0!\n2\n", "line 2, column 1 holds '#DIV/0!'"),
         ("a,b\n1,\n2,\n", "line 2, column 2 has no value"),

@@ -10,6 +10,8 @@ _DELIMITERS = "\t;|,"
 _GROUPED = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")
 # What R and spreadsheets write for a bad number is neither a comment nor a header.
 _BAD_NUMBER = re.compile(r"#[A-Z/0]+[!?]|#?N/A|n/a|NA|NULL")
+# Nor is a lone decimal in a form that `float` refuses, such as (1.25) or 1,234.5.
+_DRESSED = re.compile(r"[($€£<>~]?-?\d[\d\s,]*[.,．]\d+[)*-]?")
 _COMMENT = re.compile(rf"\s*(?!{_BAD_NUMBER.pattern})#")
 _MISSING = frozenset({"", "na", "n/a", "#n/a", "null", "none", "?", "-"})
 
@@ -26,19 +28,32 @@ def read_delimited(content: bytes, name: str | None) -> np.ndarray:
             "it is not IDX, npz or UTF-8 text. Save it as UTF-8."
         ) from None
     rows, delimiter = _rows(text.replace("\N{MINUS SIGN}", "-"))
-    first = next((i for i, (_, cells) in enumerate(rows) if _is_data(cells)), None)
-    if first is None:
-        raise ValueError("it holds no rows of numbers.")
-    titles = [[cell.strip() for cell in cells] for _, cells in rows[:first]]
-    # A row of units may come between the names and the numbers.
-    headers = [cells for cells in titles if name in cells] or titles
-    header, rows = headers[-1] if headers else [], rows[first:]
-
+    header, rows = _split(rows, name)
     columns = _columns(rows, header)
     if name is None:
         return _table(rows, columns)
     column = _named_column(name, header, rows, delimiter)
     return _table(rows, slice(column, column + 1))[:, 0]
+
+
+def _split(rows: list[Row], name: str | None) -> tuple[list[str], list[Row]]:
+    """The header, if there is one, and the rows of data."""
+    filled = [row for row in rows if _filled(row[1])]
+    first = next((i for i, (_, cells) in enumerate(filled) if _is_data(cells)), None)
+    if first is None:
+        raise ValueError("it holds no rows of numbers.")
+    header: list[str] = []
+    for _, cells in filled[:first]:
+        words = [cell.strip() for cell in cells]
+        # Units may follow the names, but a line with a figure in it may be bad data.
+        follows = name in header and name not in words and len(words) == len(header)
+        if not follows or re.search(r"\b\d", " ".join(words)):
+            header = words
+    if len(filled[first][1]) > 1:
+        return header, filled[first:]
+    # In a lone column, "" is how a missing value is written.
+    end_of_titles = filled[first - 1][0] if first else 0
+    return header, [row for row in rows if row[0] > end_of_titles]
 
 
 def _named_column(name: str, header: list[str], rows: list[Row], delimiter: str) -> int:
@@ -75,15 +90,18 @@ def _rows(text: str) -> tuple[list[Row], str]:
         skipinitialspace=True,
     )
     try:
-        return [(reader.line_num, x) for x in reader if _filled(x)], delimiter
+        rows = [(reader.line_num, x) for x in reader if _filled(x) or x == [""]]
     except csv.Error as cause:
         raise ValueError(f"line {reader.line_num} is not valid CSV: {cause}.") from None
+    return rows, delimiter
 
 
 def _columns(rows: list[Row], header: list[str]) -> slice:
     """The columns in use. Spreadsheets pad a table with empty cells on either side."""
     top_line, top = rows[0]
     for line, cells in rows:
+        if not _filled(cells):
+            raise ValueError(f"line {line} has no value. Fill it in or remove the row.")
         if len(cells) < _filled(top) or _filled(cells) > len(top):
             raise ValueError(
                 f"it is ragged or truncated: line {line} has {_filled(cells)} values, "
@@ -108,7 +126,10 @@ def _filled(cells: list[str]) -> int:
 def _is_data(cells: list[str]) -> bool:
     """One number is enough, so that a first row with a fault is not taken for a header."""
     numeric = any(_number(cell) is not None for cell in cells)
-    return numeric or all(_BAD_NUMBER.fullmatch(cell.strip()) for cell in cells)
+    dressed = len(cells) == 1 and bool(_DRESSED.fullmatch(cells[0]))
+    return (
+        numeric or dressed or all(_BAD_NUMBER.fullmatch(cell.strip()) for cell in cells)
+    )
 
 
 def _number(cell: str) -> float | None:
