@@ -1,3 +1,4 @@
+import equinox as eqx
 import matplotlib.pyplot as plt
 import numpy as np
 import pytest
@@ -9,19 +10,29 @@ from lora_dynamics._figures.table import FIGURES
 
 
 @pytest.mark.parametrize("name", FIGURES)
-def test_quick_figure_can_be_drawn_again_from_its_files(name, tmp_path, capsys):
+def test_quick_figure_is_drawn_from_its_files(name, tmp_path, capsys, monkeypatch):
+    recipe, seen = FIGURES[name], {}
+
+    def draw(data):
+        seen.update(data=data, figure=recipe.draw(data))
+        return seen["figure"]
+
+    monkeypatch.setitem(FIGURES, name, recipe._replace(draw=draw))
     assert main(["figures", name, "--quick", "--out", str(tmp_path)]) == 0
     assert capsys.readouterr().out == f"{tmp_path / name}.png\n"
     assert plt.imread(tmp_path / f"{name}.png").std() > 0
+    assert all(ax.has_data() for ax in seen["figure"].axes)
 
-    data = {path.stem: ld.load(path) for path in (tmp_path / name).glob("*.npz")}
-    assert all(np.all(result.ok) for result in data.values())
-    for path in (tmp_path / name).glob("*.nc"):
-        data[path.stem] = xarray.load_dataset(path)
-        assert data[path.stem].format_version == 1
-    figure = FIGURES[name].draw(data)
-    plt.close(figure)
-    assert all(ax.has_data() for ax in figure.axes)
+    paths = list((tmp_path / name).iterdir())
+    assert {path.stem for path in paths} == set(seen["data"])
+    for path in paths:
+        drawn = seen["data"][path.stem]
+        if path.suffix == ".nc":
+            xarray.testing.assert_identical(xarray.load_dataset(path), drawn)
+            assert drawn.format_version == 1
+        else:
+            assert eqx.tree_equal(ld.load(path), drawn)
+            assert np.all(drawn.ok)
 
 
 def test_list_names_every_figure_and_makes_none(tmp_path, capsys):

@@ -26,20 +26,25 @@ class Recipe(NamedTuple):
 
 
 def make(recipe: Recipe, folder: Path, quick: bool) -> Path:
-    """Write the data into `folder`, and the picture beside it."""
+    """Write the data into `folder`, and draw the picture beside it from those files."""
     folder.mkdir(parents=True, exist_ok=True)
-    data = recipe.compute(quick)
-    for name, item in data.items():
-        if isinstance(item, xarray.Dataset):
-            write_dataset(folder / f"{name}.nc", item)
-        else:
-            ld.save(folder / f"{name}.npz", item)
+    computed = recipe.compute(quick)
+    data = {name: _stored(item, folder, name) for name, item in computed.items()}
     figure, picture = recipe.draw(data), folder.with_suffix(".png")
     note = " (quick mode: not the published settings)" if quick else ""
     figure.suptitle(f"{recipe.source}: {recipe.summary}{note}")
-    figure.savefig(picture, dpi=130)
+    figure.savefig(picture, dpi=80 if quick else 130)
     plt.close(figure)
     return picture
+
+
+def _stored(item: Any, folder: Path, name: str) -> Any:
+    """Write `item`, and read it back."""
+    if isinstance(item, xarray.Dataset):
+        write_dataset(path := folder / f"{name}.nc", item)
+        return xarray.load_dataset(path, engine="scipy")
+    ld.save(path := folder / f"{name}.npz", item)
+    return ld.load(path)
 
 
 def panels(rows: int, columns: int, **options: Any) -> tuple[Figure, Any]:
