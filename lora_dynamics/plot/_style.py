@@ -48,7 +48,7 @@ def axes(ax: Axes | None) -> Axes:
 
 def curve(ax: Axes, x: Any, y: Any, look: dict[str, Any], line: Any = None) -> Line2D:
     """Draw in our `look`, but for what the user's `line` sets, by any of its names."""
-    lone = {"marker": "o"} if len(x) == 1 else {}  # It would not show as a line.
+    lone: Any = {"marker": "o"} if len(x) == 1 else {}  # A line would not show it.
     try:
         return ax.plot(x, y, **lone | look | normalize_kwargs(line, Line2D))[0]
     except (AttributeError, TypeError, ValueError) as error:
