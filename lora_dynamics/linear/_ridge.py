@@ -2,15 +2,13 @@
 
 With X_k = U_k S_k V_kᵀ and the residual r_k = y_k − X_k w_{k−1},
 
-    w_k = w_{k−1} + V_k M_k r_k,          M_k = S_k (S_k² + λ)⁻¹ U_kᵀ,
-    D(s,t) = |X_s (w_t − w_s)|² = |U_s S_s Σ_{k=s+1..t} O(s,k) M_k r_k|²,
-    √D(s,t) ≤ s_{s,1} Σ_k |O(s,k)| |M_k r_k|,          O(s,k) = V_sᵀ V_k.
+    w_k = w_{k−1} + V_k M_k r_k,          M_k = S_k (S_k² + λ)⁻¹ U_kᵀ.
 
 With a memory, Π V_k takes the place of V_k, and the constrained step decomposes X_k Π.
 """
 
 from collections.abc import Iterable
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 import equinox as eqx
 import jax
@@ -21,7 +19,8 @@ from jaxtyping import Array, Float
 from .. import _checks as checks
 from ._memory import Memory, Method, principal_rows, sampled_rows
 from ._svd import decompose, inner, projection_noise, reciprocal, times
-from ._tasks import as_tasks, joined, padded
+from ._tasks import as_seed, as_tasks, joined, padded, require_no_overflow
+from ._theorem import Ledger, Lesson, record
 
 MAX_TASKS = 1000
 
@@ -71,12 +70,12 @@ def sequential_ridge(
             `"projected"` minimises freely and then projects, which fits less well.
         seed: Of the rows that `"ogd"` draws.
     """
-    checked = as_tasks(tasks)
+    checked = as_tasks(tasks, MAX_TASKS, "For more at ridge = 0, use revisit.")
     ridge = checks.real("ridge", ridge, checks.NON_NEGATIVE)
     memory = checks.integer("memory", memory, 0)
     method = checks.choice("method", method, ("ogd", "pca_ogd"))
     step = checks.choice("step", step, ("constrained", "projected"))
-    seed = checks.integer("seed", seed, 0, 2**32 - 1)
+    seed = as_seed(seed)
     sizes, features = [len(y) for _, y in checked], checked[0][0].shape[1]
     count, rows = len(sizes), max(sizes)
     memory = min(memory, rows)
@@ -89,7 +88,7 @@ def sequential_ridge(
 
     w = jnp.zeros(features)
     store = Memory.empty((count - 1) * memory, features, w.dtype) if memory else None
-    ledger = _Ledger.empty(count, rows, min(rows, features))
+    ledger = Ledger.empty(count, rows, min(rows, features))
     weights, columns = [], []
     for k, (X, y) in enumerate(zip(inputs, labels, strict=True)):
         draw = np.array([seed, k, sizes[k]], np.uint32)
@@ -103,7 +102,7 @@ def sequential_ridge(
         # The directions are as large as a task: free them before the next are made.
         lesson = lesson._replace(directions=None)
         ledger, column = jax.block_until_ready(
-            _record(ledger, np.int32(k), products, lesson)
+            record(ledger, np.int32(k), products, lesson)
         )
         weights.append(w[None])
         columns.append(column)
@@ -114,18 +113,9 @@ def sequential_ridge(
         for k, block in blocks.items()
     ]
     loss, forgetting = (joined(list(table)) for table in zip(*direct, strict=True))
-    return _result(W, loss, forgetting, joined(columns))
-
-
-class _Lesson(NamedTuple):
-    """One task's SVD, and the step `coefficients @ directions` that learned it."""
-
-    U: Float[Array, "row rank"]
-    S: Float[Array, " rank"]
-    exposed: Float[Array, ""]
-    """The largest singular value that the memory may leave unprotected."""
-    coefficients: Float[Array, " rank"]
-    directions: Any
+    result = _result(W, loss, forgetting, joined(columns))
+    require_no_overflow(result, "the tasks' X and y")
+    return result
 
 
 @eqx.filter_jit
@@ -139,7 +129,7 @@ def _learn(
     memory: int,
     method: Method,
     step: str,
-) -> tuple[Array, Memory | None, _Lesson]:
+) -> tuple[Array, Memory | None, Lesson]:
     own = used = decompose(X)
     directions, exposed = own.V, own.S[0]
     if store is not None and len(store.basis):
@@ -154,48 +144,8 @@ def _learn(
             key = jax.random.fold_in(jax.random.key(seed), k)
             store = store.add(sampled_rows(X, memory, key, among=size))
     coefficients = reciprocal(used.S, ridge) * times(y - times(X, w), used.U)
-    lesson = _Lesson(own.U, own.S, exposed, coefficients, directions)
+    lesson = Lesson(own.U, own.S, exposed, coefficients, directions)
     return w + times(coefficients, directions), store, lesson
-
-
-class _Ledger(NamedTuple):
-    """The theorem's terms for every task so far. Those to come are zero."""
-
-    U: Float[Array, "task row rank"]
-    S: Float[Array, "task rank"]
-    exposed: Float[Array, " task"]
-    drift: Float[Array, "task rank"]
-    """Σ O(s,k) M_k r_k."""
-    reach: Float[Array, " task"]
-    """Σ |O(s,k)| |M_k r_k|."""
-
-    @classmethod
-    def empty(cls, count: int, rows: int, rank: int) -> Any:
-        shapes = (count, rows, rank), (count, rank), count, (count, rank), count
-        zeros: list[Any] = [np.zeros(shape, jnp.result_type(float)) for shape in shapes]
-        return cls(*zeros)
-
-
-@jax.jit
-def _record(
-    ledger: _Ledger, k: Any, products: list[Any], lesson: _Lesson
-) -> tuple[_Ledger, Float[Array, "1 table task"]]:
-    # V_sᵀ = S_s⁻¹ U_sᵀ X_s, so no earlier V need be stored.
-    XV = jnp.concatenate(products).reshape(ledger.U.shape)
-    O = reciprocal(ledger.S)[..., None] * times(ledger.U.mT, XV)
-    cosines = jnp.minimum(jnp.linalg.svdvals(O)[:, 0], 1)
-    drift = ledger.drift + times(O, lesson.coefficients)
-    reach = ledger.reach + cosines * _length(lesson.coefficients)
-    change = times(ledger.U, (ledger.S * drift)[..., None])
-    column = [(change**2).sum(axis=(1, 2)), (ledger.exposed * reach) ** 2, cosines]
-    ledger = _Ledger(
-        ledger.U.at[k].set(lesson.U),
-        ledger.S.at[k].set(lesson.S),
-        ledger.exposed.at[k].set(lesson.exposed),
-        drift,
-        reach,
-    )
-    return ledger, jnp.stack(column)[None]
 
 
 @jax.jit
@@ -221,19 +171,8 @@ def _result(W: Array, loss: Array, forgetting: Array, columns: Array) -> RidgeRe
 _inner = jax.jit(inner)
 
 
-def _length(vector: Array) -> Array:
-    """The norm, with derivative 0 at the zero step of a task that is already fitted."""
-    square = jnp.sum(vector**2)
-    return jnp.where(square == 0, 0, jnp.sqrt(jnp.where(square == 0, 1, square)))
-
-
 def _require_room(sizes: list[int], features: int, memory: int) -> None:
     count, rows = len(sizes), max(sizes)
-    if count > MAX_TASKS:
-        raise ValueError(
-            f"tasks must hold at most {MAX_TASKS} tasks, got {count}. For a longer "
-            "sequence at ridge = 0, use revisit."
-        )
     small = 2 * rows * features <= _BLOCK
     copies = sum(size < rows for size in sizes) + small * count + (6 if memory else 3)
     stored = min((count - 1) * memory, features)
