@@ -22,5 +22,11 @@ class Linear(Activation):
     def I4(self, C: Array) -> Array:
         return C[2, 3]
 
+    def correlation(self, C: Array) -> Array:
+        return C
+
+    def drift(self, C: Array, c: Array, K: int) -> Array:
+        return jnp.broadcast_to(c, (K, len(c)))
+
     def diffusion(self, C: Array, c: Array, noise: Array, K: int) -> Array:
         return jnp.full((K, K), c @ C @ c + noise**2)

@@ -10,7 +10,7 @@ from jaxtyping import Array
 from .calls import unfused
 from .operations import Operation, in_kernel
 
-_INLINED = ("jit", "closed_call", "custom_jvp_call", "remat2")
+_INLINED = ("jit", "closed_call", "eval_jaxpr", "custom_jvp_call", "remat2")
 
 
 def suits_one_kernel(program: Any) -> bool:
