@@ -33,6 +33,7 @@ _MESSAGES = {
     ),
     Status.INVALID: (
         "The run failed on invalid input: a traced parameter, start or time was NaN or "
-        "out of range. Pass the same values as plain numbers to learn which."
+        "out of range, or a number was so large that its square overflows. Pass traced "
+        "values as plain numbers to learn which is out of range."
     ),
 }
