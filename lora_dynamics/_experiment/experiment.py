@@ -4,6 +4,7 @@ import abc
 from typing import Any
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
@@ -26,7 +27,12 @@ class Model(Record):
 
 def _start(value: Any) -> Draw | OrderParameters:
     checks.require_type("start", value, Draw, OrderParameters)
-    return value if isinstance(value, Draw) else checked_start(value)
+    if isinstance(value, Draw):
+        return value
+    checked = checked_start(value)
+    # Numbers stay as they were given, since a sweep's folder is known by their hash.
+    alike = jax.tree.structure(value) == jax.tree.structure(checked)
+    return value if alike else checked
 
 
 def _stages(value: Any) -> tuple[Stage, ...]:
@@ -88,5 +94,6 @@ def initial_state(
     if isinstance(start, Draw):
         state = drawn_state(start, seed_key(start.seed) if key is None else key)
         return state, lower_factor(start.teachers.gram)
+    start = jax.tree.map(lambda leaf: jnp.asarray(leaf, float), start)
     state = with_adapter(start, jnp.zeros((start.K, start.rank)))
     return state, jnp.eye(state.v.size)
