@@ -79,6 +79,7 @@ def test_bad_option_is_named(name, value):
     [
         ({"R": [[2], [0]]}, "start.*Gram"),
         ({"Q": [[1, 0.5], [0, 1]]}, "Q must be symmetric"),
+        ({"Q": np.diag([1e9, -1])}, "Q must be a Gram.*eigenvalue -1:"),
         ({"Q": np.eye(3)}, "Q must have shape"),
         ({"V": None}, "U and V"),
         ({"h": [1, 1]}, "h must have shape"),
@@ -89,6 +90,15 @@ def test_bad_option_is_named(name, value):
 def test_bad_start_is_explained(changes, message):
     with pytest.raises(ValueError, match=message):
         ld.OrderParameters.from_blocks(**BLOCKS | changes)
+
+
+@pytest.mark.parametrize(
+    "changes", [{"gram": -np.eye(4)}, {"h": np.full((2, 2), np.nan)}, {"plastic": [1]}]
+)
+def test_a_changed_state_is_checked_as_a_start(changes):
+    start = ld.OrderParameters.from_blocks(**BLOCKS).replace(**changes)
+    with pytest.raises(ValueError, match=f"start.{next(iter(changes))} must"):
+        ld.Experiment(start, [ld.Stage(1)])
 
 
 @pytest.mark.parametrize(

@@ -44,9 +44,11 @@ def test_help_does_not_load_jax():
 def test_solve_with_a_file_that_flags_override(command, tmp_path):
     (tmp_path / "run.toml").write_bytes(b"\xef\xbb\xbfbeta = 2\r\neta-A = 0.1\r\n")
     status, out, _ = command(
-        "solve --config run.toml --eta-A 0.5 --json --plot e.png --out s"
+        "solve --config run.toml --eta-A 0.5 --similarity -1e-3 --json "
+        "--plot e.png --out s"
     )
-    expected = ld.solve_lora(ld.LoRAParams(beta=2, eta_A=0.5)).forgetting
+    params = ld.LoRAParams(beta=2, eta_A=0.5, similarity=-1e-3)
+    expected = ld.solve_lora(params).forgetting
     assert status == 0
     np.testing.assert_array_equal(json.loads(out)["forgetting"], expected)
     np.testing.assert_array_equal(ld.load("s").forgetting, expected)
@@ -55,7 +57,7 @@ def test_solve_with_a_file_that_flags_override(command, tmp_path):
 
 def test_simulate(command):
     status, out, _ = command(
-        f"simulate {SMALL} --N 50 --runs 2 --times 0:40:5 --out runs"
+        f"simulate {SMALL} --N 50 --runs 16 --times 0:40:5 --out runs"
     )
     assert status == 0
     assert f"{ld.load('runs').mean()[-1, 0]:.5g}" in out.splitlines()[-1]
@@ -63,14 +65,14 @@ def test_simulate(command):
 
 @pytest.mark.filterwarnings("default")
 def test_sweep_table_and_json_with_a_failed_point(command):
-    line = f"sweep {SMALL} --times 0:40:5 --axes beta=0.5:1.5:3 eta-D=0.2,1e12"
+    line = f"sweep {SMALL} --times 0:40:5 --axes similarity=0:1:3 beta=1,1e12 seed=0"
     status, table, err = command(f"{line} --plot map.png")
     assert status == 0
     assert "3 of 6 points failed" in err
     forgetting = json.loads(command(f"{line} --json")[1])["forgetting"]
-    assert forgetting["dims"] == ["beta", "eta_D", "tau"]
-    assert forgetting["data"][0][1][-1] is None
-    assert f"{forgetting['data'][2][0][-1]:.5g}" in table.splitlines()[5]
+    assert forgetting["dims"] == ["similarity", "beta", "seed", "tau"]
+    assert forgetting["data"][0][1][0][-1] is None
+    assert f"{forgetting['data'][2][0][0][-1]:.5g}" in table.splitlines()[5]
 
 
 def test_tune(command):
@@ -80,6 +82,8 @@ def test_tune(command):
     assert status == 0
     assert result["value"] < result["history"][0]
     assert ld.load("best").eta_A == result["params"]["eta_A"]
+    _, table, _ = command(f"{line} --rtol 1e-9 --out tight")
+    assert repr(ld.solve(ld.load("tight"), rtol=1e-9)) in table
 
 
 @pytest.mark.filterwarnings("default")
@@ -106,6 +110,7 @@ def test_a_diverging_solve_prints_no_result(command):
         ("simulate --runs 0", "runs"),
         ("sweep", "axes"),
         ("sweep --axes beta", "NAME="),
+        ("sweep --axes eta-D=-1", "eta_D must be finite"),
         ("tune --names rank", "rank"),
         ("tune --weight 0.5 --target-error 0.1", "not both"),
     ],

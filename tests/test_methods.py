@@ -99,6 +99,13 @@ def test_a_solve_continues_from_a_saved_state():
     np.testing.assert_allclose(rest.error[-1], whole.error[-1], atol=1e-8)
 
 
+def test_a_state_can_be_changed_with_integers():
+    start = ld.OrderParameters.from_weights(**weights(3))
+    start = start.replace(plastic=[0, 1, 1], h=np.ones((2, 3), int))
+    s = ld.solve_lora(PARAMS, start=start)
+    np.testing.assert_array_equal(np.ptp(s.R, axis=0).max(1) > 1e-12, [0, 1, 1])
+
+
 def test_log_forms_cope_with_an_exact_student():
     start = weights(4)
     start |= {
@@ -110,12 +117,13 @@ def test_log_forms_cope_with_an_exact_student():
     assert np.isfinite(s.log_forgetting).all()
 
 
-def test_merging_and_perturbing_match_the_same_done_to_weights():
+@pytest.mark.parametrize("std", [0.5, 1e200])
+def test_merging_and_perturbing_match_the_same_done_to_weights(std):
     w = weights(5)
     stages = [
         ld.Stage(0, beta=2),
         ld.Stage(0, on_entry=ld.MergeAdapter()),
-        ld.Stage(0, on_entry=ld.Perturb(0.5)),
+        ld.Stage(0, on_entry=ld.Perturb(std)),
         ld.Stage(0, on_entry=ld.Perturb(0.3, renormalise=False)),
     ]
     s = ld.solve(ld.Experiment(ld.OrderParameters.from_weights(**w), stages))
@@ -124,7 +132,7 @@ def test_merging_and_perturbing_match_the_same_done_to_weights():
     np.testing.assert_allclose(s.Q[200], Q)
     np.testing.assert_allclose(s.error[200], s.error[100])
     assert not s.Phi[200].any()
-    shrink = np.sqrt(np.diag(Q) / (np.diag(Q) + 0.25))
+    shrink = np.diag(Q) ** 0.5 / np.hypot(np.diag(Q) ** 0.5, std)
     np.testing.assert_allclose(np.diag(s.Q[300]), np.diag(Q))
     np.testing.assert_allclose(s.R[300], shrink[:, None] * R)
     np.testing.assert_allclose(s.Q[400] - s.Q[300], 0.09 * np.eye(3), atol=1e-14)

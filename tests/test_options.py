@@ -1,5 +1,7 @@
 """Replay, consolidation, mini-batches, adapter decay, learnt β, schedules and sequences."""
 
+from functools import cache, partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -13,7 +15,8 @@ from lora_dynamics._solution.solve import checked_accuracy, solve_checked
 SIMILARITY = [[1, 0.6, 0.2], [0.6, 1, -0.3], [0.2, -0.3, 1]]
 
 
-def test_theory_meets_simulation_with_each_option_in_a_stage_of_its_own():
+@cache  # A new function of time would compile anew.
+def each_option_in_a_stage_of_its_own():
     teachers = ld.Teachers.many([2, 1, 2], SIMILARITY, v=[[1, 0.5], [-1.5], [0.7, 1]])
     draw = ld.Draw(3, teachers, 2, "random_D", N=2000, init_std=0.7)
     adapt = {"eta_A": 0.9, "eta_D": 0.9, "eta_h": 0.5, "noise": 0.3}
@@ -33,7 +36,11 @@ def test_theory_meets_simulation_with_each_option_in_a_stage_of_its_own():
         ),
         ld.Stage(1, 0, eta_J=0.5, eta_beta=3, consolidation=[2, 0, 0.5], **adapt),
     ]
-    experiment, times = ld.Experiment(draw, stages), np.linspace(0, 5, 11)
+    return ld.Experiment(draw, stages)
+
+
+def test_theory_meets_simulation_with_each_option():
+    experiment, times = each_option_in_a_stage_of_its_own(), np.linspace(0, 5, 11)
     solution, runs = (
         ld.solve(experiment, times=times),
         ld.simulate(experiment, runs=16, times=times),
@@ -54,6 +61,14 @@ def test_theory_meets_simulation_with_each_option_in_a_stage_of_its_own():
     np.testing.assert_allclose(
         solution.forgetting_matrix[1], [error[1, 0] - error[0, 0], 0, 0]
     )
+
+
+def test_a_schedule_of_beta_runs_through_a_stage_too_short_for_a_step():
+    experiment = each_option_in_a_stage_of_its_own()
+    stages = [stage.replace(duration=1e-6) for stage in experiment.stages]
+    times = np.linspace(0, 5e-6, 11)
+    runs = ld.simulate(experiment.replace(stages=stages), runs=16, times=times)
+    np.testing.assert_allclose(runs.mean("beta"), [0, 0, 0, 1.25] + [2] * 7)
 
 
 ETA, NOISE, V = 0.4, 0.3, 0.5
@@ -105,12 +120,16 @@ ALL = ld.LoRAParams(
 
 def test_gradients_in_every_option_and_through_a_closure():
     @jax.jit
-    def loss(params, final_beta):
+    @partial(jax.value_and_grad, argnums=(0, 1))
+    def both(params, final_beta):
         params = params.replace(beta=optax.linear_schedule(1.0, final_beta, 16))
         solution = ld.solve(params, rtol=1e-10)
         return solution.forgetting[-1] + solution.error[150, 1] + solution.beta[-1]
 
-    in_params, in_final_beta = jax.jit(jax.grad(loss, (0, 1)))(ALL, 0.5)
+    def loss(params, final_beta):
+        return both(params, final_beta)[0]
+
+    _, (in_params, in_final_beta) = both(ALL, 0.5)
     expected = float(loss(ALL, 0.5 + 1e-5) - loss(ALL, 0.5 - 1e-5)) / 2e-5
     assert in_final_beta == pytest.approx(expected, rel=1e-4)
     for name in (
@@ -162,16 +181,15 @@ TEACHERS = ld.Teachers.many(1, SIMILARITY)
 
 def test_an_adapter_is_merged_or_replaced_between_tasks():
     merged, replaced = (
-        ld.solve(
-            ld.sequence(PARAMS, TEACHERS, [0, 1, 2], adapter=how),
-            times=[20, 40, 40 + 1e-9, 60],
-        )
+        ld.sequence(PARAMS, TEACHERS, [0, 1, 2], adapter=how)
         for how in ("merge", "replace")
     )
-    np.testing.assert_allclose(merged.Q[2], merged.Q_adapted[1], atol=1e-8)
-    np.testing.assert_allclose(replaced.error[2, 0], replaced.error[0, 0], atol=1e-8)
-    for solution in merged, replaced:
-        assert np.abs(solution.D[2]).max() < 1e-8 < np.abs(solution.D[3]).max()
+    both = replaced.replace(stages=[*replaced.stages, merged.stages[2]])
+    s = ld.solve(both, times=[20, 40, 40 + 1e-9, 60, 60 + 1e-9, 80])
+    np.testing.assert_allclose(s.error[2, 0], s.error[0, 0], atol=1e-8)
+    np.testing.assert_allclose(s.Q[4], s.Q_adapted[3], atol=1e-8)
+    for renewed in 2, 4:
+        assert np.abs(s.D[renewed]).max() < 1e-8 < np.abs(s.D[renewed + 1]).max()
     kept = ld.sequence(PARAMS, TEACHERS, [0, 1, 2])
     assert not kept.stages[2].on_entry
 

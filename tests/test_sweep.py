@@ -107,9 +107,9 @@ def test_a_gradient_in_the_source_stage_stops_it_being_shared():
 
 def test_simulated_points():
     params = PARAMS.replace(N=50)
-    grid = ld.sweep(params, {"beta": [0.5, 1]}, times=TIMES, runs=2)
+    grid = ld.sweep(params, {"beta": [0.5, 1]}, times=TIMES, runs=16)
     assert grid.error.dims == ("beta", "run", "tau", "task")
-    runs = ld.simulate(params, times=TIMES, runs=2)
+    runs = ld.simulate(params, times=TIMES, runs=16)
     np.testing.assert_array_equal(grid.error.sel(beta=1), runs.error)
 
 
@@ -138,12 +138,12 @@ def test_another_sweeps_folder_is_refused_untouched(tmp_path):
             path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()
         }
 
-    run({"beta": [1]}, out=tmp_path / "grid")
+    run(out=tmp_path / "grid")
     before = contents()
     with pytest.raises(ValueError, match="another sweep, which differs in its axes"):
-        run({"beta": [2]}, out=tmp_path / "grid")
+        run(AXES | {"beta": [2]}, out=tmp_path / "grid")
     with pytest.raises(ValueError, match="something else"):
-        run({"beta": [1]}, out=tmp_path)
+        run(out=tmp_path)
     assert contents() == before
 
 
@@ -157,7 +157,8 @@ def start_script(tmp_path, setup, call):
 
 
 def test_a_killed_sweep_resumes(tmp_path, solved):
-    call = "ld.sweep(params, {'beta': np.linspace(0, 1, 400)}, times=times, out='grid')"
+    axes = AXES | {"beta": np.linspace(0, 1, 100).tolist()}
+    call = f"ld.sweep(params, {axes}, times=times, out='grid')"
     process = start_script(tmp_path, "", call)
     while process.poll() is None and not list(tmp_path.glob("grid/chunks/*.npz")):
         time.sleep(0.01)
@@ -165,7 +166,6 @@ def test_a_killed_sweep_resumes(tmp_path, solved):
     process.wait()
     kept = 16 * len(list(tmp_path.glob("grid/chunks/*.npz")))
     assert 0 < kept < 400
-    axes = {"beta": np.linspace(0, 1, 400)}
     resumed = run(axes, out=tmp_path / "grid")
     assert solved()[1] == 400 - kept
     xarray.testing.assert_identical(resumed, run(axes))
@@ -181,9 +181,11 @@ def test_two_processes_share_one_sweep(tmp_path, monkeypatch):
         "jax.distributed.initialize({0!r}, 2, {1}, coordinator_bind_address={0!r}, "
         "cluster_detection_method='deactivate', initialization_timeout=120)"
     )
+    # No stage is shared, so each process compiles only once.
+    axes = {"eta_h": [0.1, 0.2, 0.3], "seed": AXES["seed"], "noise": [0, 0.1]}
     call = (
         "name = str(jax.process_index())\n"
-        f"grid = ld.sweep(params, {AXES}, times=times, chunk_size=5, out=name)\n"
+        f"grid = ld.sweep(params, {axes}, times=times, chunk_size=5, out=name)\n"
         "grid.to_netcdf(name + '.nc')"
     )
     processes = [start_script(tmp_path, setup.format(address, i), call) for i in (0, 1)]
@@ -193,9 +195,7 @@ def test_two_processes_share_one_sweep(tmp_path, monkeypatch):
         for process in processes:
             process.kill()
     for index, chunks in enumerate([[0, 2], [1]]):
-        xarray.testing.assert_allclose(
-            xarray.load_dataset(tmp_path / f"{index}.nc"), run()
-        )
+        assert_points_equal_solves(xarray.load_dataset(tmp_path / f"{index}.nc"), axes)
         assert (
             sorted(int(path.stem) for path in tmp_path.glob(f"{index}/chunks/*"))
             == chunks

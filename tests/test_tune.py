@@ -83,3 +83,8 @@ def test_front_meets_its_targets_and_forgets_less_as_they_loosen():
 def test_bad_input(names, options, message):
     with pytest.raises(ValueError, match=message):
         ld.tune(PARAMS, names, **{"objective": ld.trade_off()} | options)
+
+
+def test_an_objective_in_numpy_is_explained():
+    with pytest.raises(TypeError, match="objective must be a JAX function"):
+        ld.tune(PARAMS, NAMES, lambda s: np.sum(np.asarray(s.error)))

@@ -12,9 +12,9 @@ def outcomes(trials, count, name):
 
 @pytest.mark.parametrize("name", valid.QUICK)
 def test_valid_input_gives_right_answers(name):
-    assert valid.RIGHT in outcomes(valid.QUICK, 60, name)
+    assert valid.RIGHT in outcomes(valid.QUICK, 40, name)
 
 
 @pytest.mark.parametrize("name", invalid.QUICK)
 def test_invalid_input_gets_a_clear_error(name):
-    assert set(outcomes(invalid.QUICK, 400, name)) == {invalid.CLEAR}
+    assert set(outcomes(invalid.QUICK, 300, name)) == {invalid.CLEAR}

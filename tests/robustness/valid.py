@@ -78,7 +78,7 @@ def _start(experiment, solution):
 
 
 def _require_a_reason_to_fail(model, family, times, status):
-    """A failure is a fault if SciPy needs only a few steps."""
+    """A failure is a fault if the values are moderate and SciPy needs few steps."""
     experiment = model.experiment()
     if status == ld.Status.INVALID:
         require(_largest(experiment) > 1e100, "valid input is called invalid")
@@ -90,7 +90,9 @@ def _require_a_reason_to_fail(model, family, times, status):
     if begun.ok:
         with contextlib.suppress(oracle.GaveUp):
             oracle.integrate(experiment, _start(experiment, begun), budget=300)
-            require(_largest(experiment.stages) > 100, "it failed, and SciPy does not")
+            # The solver's bound on its step shrinks as the rates and Φ grow.
+            largest = _largest((experiment.stages, begun.Phi))
+            require(largest > 100, "it failed, and SciPy does not")
 
 
 def _largest(tree):
