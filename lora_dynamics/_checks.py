@@ -85,7 +85,7 @@ def _is_plain_number_in(value: Any, domain: Domain) -> bool:
     """The common case, which is decided many times faster than the general one."""
     if type(value) is np.ndarray and value.ndim == 0 and value.dtype == np.float64:
         value = value.item()
-    return (
+    return bool(
         type(value) in (int, float)
         and jax.enable_x64.value
         and abs(value) < 1e300

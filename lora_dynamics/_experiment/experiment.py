@@ -94,6 +94,6 @@ def initial_state(
     if isinstance(start, Draw):
         state = drawn_state(start, seed_key(start.seed) if key is None else key)
         return state, lower_factor(start.teachers.gram)
-    start = jax.tree.map(lambda leaf: jnp.asarray(leaf, float), start)
-    state = with_adapter(start, jnp.zeros((start.K, start.rank)))
+    floats = jax.tree.map(lambda leaf: jnp.asarray(leaf, float), start)
+    state = with_adapter(floats, jnp.zeros((start.K, start.rank)))
     return state, jnp.eye(state.v.size)
