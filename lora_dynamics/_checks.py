@@ -161,9 +161,15 @@ def names(name: str, value: Any) -> list[str]:
 
 
 def path(name: str, value: Any) -> Path:
+    """Without this, `open` would take a number for a file descriptor."""
+    if not isinstance(value, str | bytes | os.PathLike):
+        raise TypeError(f"{name} must be a str or a Path, got {reprlib.repr(value)}.")
+    return Path(os.fsdecode(value))
+
+
+def output_path(name: str, value: Any) -> Path:
     """A place at which something could be written."""
-    require_type(name, value, str, os.PathLike)
-    place = Path(value)
+    place = path(name, value)
     if "\0" in str(place) or any(map(Path.is_file, place.parents)):
         raise ValueError(f"{name} must be a path within a folder, got {str(place)!r}.")
     return place

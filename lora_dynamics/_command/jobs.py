@@ -124,7 +124,7 @@ def _tune(
 def _require_writable(picture: Any, out: Any) -> None:
     """Refuse a bad path before the work, not after it."""
     for name, path in [("plot", picture), ("out", out)]:
-        if path is not None and checks.path(name, path).is_dir():
+        if path is not None and checks.output_path(name, path).is_dir():
             raise ValueError(f"{name} must be the path of a file, got {path!r}")
     if picture is not None:
         checks.choice(

@@ -47,8 +47,6 @@ def _prepare_environment() -> None:
         "JAX_COMPILATION_CACHE_DIR", str(user_cache_path("lora-dynamics"))
     )
     os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.2")
-    # JAX caches nothing that holds a callback, as equinox's default error mode does.
-    os.environ.setdefault("EQX_ON_ERROR", "nan")
     os.environ.setdefault("MPLBACKEND", "Agg")
 
 

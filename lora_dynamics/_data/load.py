@@ -8,11 +8,10 @@ from pathlib import Path
 
 import numpy as np
 
-from .._checks import MAX_BYTES
+from .. import _checks as checks
 from .archives import open_npz, read_npy
 from .delimited import read_delimited
 from .idx import read_idx
-from .paths import as_path
 
 
 def load_data(path: str | os.PathLike[str], name: str | None = None) -> np.ndarray:
@@ -28,7 +27,7 @@ def load_data(path: str | os.PathLike[str], name: str | None = None) -> np.ndarr
             file with a header.
     """
     try:
-        return _parse(_content(as_path(path).expanduser()), name)
+        return _parse(_content(checks.path("path", path).expanduser()), name)
     except (EOFError, gzip.BadGzipFile, zlib.error) as cause:
         raise ValueError(f"{path} is truncated or damaged: {cause}.") from None
     except ValueError as cause:
@@ -75,5 +74,7 @@ def _read_npz(content: bytes, name: str | None) -> np.ndarray:
 
 
 def _require_size(size: int) -> None:
-    if size > MAX_BYTES:
-        raise ValueError(f"it holds more than the limit of {MAX_BYTES / 2**30:g} GiB.")
+    if size > checks.MAX_BYTES:
+        raise ValueError(
+            f"it holds more than the limit of {checks.MAX_BYTES / 2**30:g} GiB."
+        )

@@ -68,6 +68,7 @@ def clock_of(times: Array | None, experiment: Experiment) -> Clock:
 
     valid = jnp.all(jnp.diff(times) >= 0) & (_nudged(times[-1]) <= ends[-1])
     stage = jnp.sum(_nudged(times)[:, None] > ends[None, :-1], axis=1)
+    stage = jnp.where(valid, stage, 0)  # Even bad times must reach the solver in order.
     length = jnp.where(durations[stage] > 0, durations[stage], 1)
     fraction = jnp.where(valid, (times - starts[stage]) / length, 0)
     # Only rounding is clipped, and the derivative must not see it.

@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from .. import __version__
+from .. import _checks as checks
 from .._data.archives import open_npz
-from .._data.paths import as_path
 from .encoding import decode, encode
 
 if TYPE_CHECKING:
@@ -28,7 +28,7 @@ def save(path: str | os.PathLike[str], value: Any) -> None:
 
     Lists and dicts of them, of arrays and of numbers work too. A tuple becomes a list.
     """
-    path = as_path(path)
+    path = checks.output_path("path", path)
     if path.is_dir():
         raise ValueError(f"path must name a file, and {str(path)!r} is a folder.")
     arrays: dict[str, Any] = {}
@@ -50,7 +50,7 @@ def save(path: str | os.PathLike[str], value: Any) -> None:
 
 def load(path: str | os.PathLike[str]) -> Any:
     """Read what `save` wrote."""
-    path = as_path(path)
+    path = checks.path("path", path)
     complaint = f"{path} is damaged, or was not written by lora_dynamics.save"
     with malformed(complaint):
         arrays = read_arrays(path)

@@ -76,7 +76,7 @@ def sweep(
     gradient = list(differentiable(model, gradient, "gradient"))
     _require_compatible(grid, keep, gradient, runs, engine)
     runs = None if runs is None else checks.integer("runs", runs, 1, MAX_RUNS)
-    out = None if out is None else checks.path("out", out)
+    out = None if out is None else checks.output_path("out", out)
     accuracy = checked_accuracy(rtol, atol, max_steps)
 
     variants = grid.variants()
