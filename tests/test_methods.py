@@ -149,9 +149,10 @@ def test_save_times_at_the_switch_repeated_and_one_ulp_late():
     np.testing.assert_allclose(s.error, expected, atol=1e-12)
 
 
+@pytest.mark.parametrize(("K", "M"), [(10, 2), (2, 1)])
 @pytest.mark.parametrize("seed", range(4))
-def test_default_tolerances_from_the_default_start(seed):
-    params = ld.LoRAParams(seed=seed)
+def test_default_tolerances_from_the_default_start(seed, K, M):
+    params = ld.LoRAParams(K=K, M=M, seed=seed)
     truth = ld.solve_lora(params, rtol=1e-11, atol=1e-18)
     np.testing.assert_allclose(ld.solve_lora(params).error, truth.error, rtol=1e-4)
 

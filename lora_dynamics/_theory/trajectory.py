@@ -18,6 +18,7 @@ from .anchors import with_anchors, without_anchors
 from .equations import vector_field
 from .integrate import Accuracy, Outcome, integrate
 from .replay import Problem
+from .step_bound import longest_step
 
 
 class Trajectory(NamedTuple):
@@ -119,33 +120,7 @@ def _flow(
         state, _ = at(fraction, y, args)
         return without_anchors(state) if anchored else state
 
-    midway = (*at(jnp.array(0.5), y0, args), accuracy.rtol)
-    longest_step = _longest_step(*jax.lax.stop_gradient(midway))
-    outcome = integrate(
-        field, Problem(y0, fractions, args), accuracy, longest_step, varied
-    )
+    midway = (*at(jnp.array(0.5), y0, args), accuracy)
+    longest = longest_step(*jax.lax.stop_gradient(midway))
+    outcome = integrate(field, Problem(y0, fractions, args), accuracy, longest, varied)
     return jax.vmap(saved)(fractions, outcome.saved), outcome
-
-
-def _longest_step(state: OrderParameters, rule: Rule, rtol: Array) -> Array:
-    """A bound on the step, as a fraction of the stage.
-
-    Step control sees the state and not its derivatives. At a fixed point it would take
-    huge steps, which give the right value and the wrong gradient. So the step is held
-    to the time scale of the fastest motion nearby, and to a small part of the stage.
-    """
-    h, γ = rule.lesson.head @ state.h, state.gamma
-    rates = [
-        rule.eta_J * (state.plastic @ h**2),
-        rule.eta_A * γ**2 * jnp.sum((h @ state.D) ** 2),
-        rule.eta_D * γ**2 * (h @ h) * jnp.trace(state.Phi),
-        jnp.sqrt(rule.eta_A * rule.eta_D * γ**2 * (h @ h)),
-        rule.eta_h,
-        rule.weight_decay,
-    ]
-    rates += [rate for rate in (rule.decay_A, rule.decay_D) if rate is not None]
-    if rule.consolidation is not None:
-        row_rate = rule.eta_J + rule.eta_A * γ**2 * jnp.sum(state.D**2)
-        rates.append(2 * row_rate * rule.consolidation.max())
-    fewest_steps = 32 * jnp.maximum(1, (1e-6 / rtol) ** 0.2)
-    return 1 / jnp.maximum(fewest_steps, jnp.stack(rates).max() * rule.duration / 3)
