@@ -65,8 +65,8 @@ class Solver:
         points = [pick(values, index) for index in range(count)]
         done = self._first_stages(variant, points) if self._shared else [None] * count
         fixed = variant, self._start, self._times, self._accuracy
-        solve = partial(_in_lanes, _point, self._wanted, fixed, self._lanes)
-        return _stacked(solve(list(zip(points, done, strict=True))))
+        solve = partial(_in_lanes, _point, self._wanted, jax.device_put(fixed), self._lanes)
+        return _stacked(jax.device_get(solve(list(zip(points, done, strict=True)))))
 
     def _first_stages(self, variant: Model, points: list[Values]) -> list[Trajectory]:
         futures: dict[bytes, Future[Trajectory]] = {}
@@ -133,7 +133,7 @@ def _in_lanes(
 ) -> list[Any]:
     """`function` on each job. Batches are padded, so that one compilation serves all."""
     if lanes == 1:
-        return [jax.device_get(_single(function, static, fixed, job)) for job in jobs]
+        return [_single(function, static, fixed, job) for job in jobs]
     results = []
     for first in range(0, len(jobs), lanes):
         batch = jobs[first : first + lanes]
