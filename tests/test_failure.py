@@ -2,6 +2,7 @@ import os
 import subprocess
 import sys
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -23,6 +24,12 @@ def test_divergence_warns_and_leaves_no_number():
     assert np.isnan(solution.error).all()
     assert np.isnan(solution.Q).all()
     assert "diverged" in repr(solution)
+
+
+def test_a_bad_value_from_an_update_of_the_leaves_is_named():
+    params = eqx.tree_at(lambda p: p.eta_J, ld.LoRAParams(), np.array(-0.1))
+    with pytest.raises(ValueError, match=r"eta_J must be .*-0\.1"):
+        ld.solve_lora(params)
 
 
 def test_running_out_of_steps_names_the_limit():

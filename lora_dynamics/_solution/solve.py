@@ -55,12 +55,15 @@ def solve(
         max_steps: The most steps in one stage.
     """
     checks.require_type("experiment", experiment, Experiment, LoRAParams)
-    general = experiment.experiment(start)
-    times = checked_times(times, general)
-    accuracy = checked_accuracy(rtol, atol, max_steps)
-    require_room(general, times)
-    solution = solve_checked(general, times, accuracy)
-    if not checks.is_traced(solution.status) and not solution.ok:
+    model, accuracy = experiment, checked_accuracy(rtol, atol, max_steps)
+    # Parameters alone need no more checks, and under jit their stages cost nothing.
+    if isinstance(model, Experiment) or start is not None or times is not None:
+        model = model.experiment(start)
+        times = checked_times(times, model)
+        require_room(model, times)
+    solution = solve_checked(model, times, accuracy)
+    if not checks.is_traced(solution.status) and int(solution.status) != Status.OK:
+        model.experiment()  # Names a bad value that `jax.tree.map` has put in.
         warnings.warn(solution.message, RuntimeWarning, stacklevel=2)
     return solution
 
@@ -121,12 +124,13 @@ _full_precision = partial(jax.default_matmul_precision, "highest")
 @jax.jit
 @forward_in_one_number
 def solve_checked(
-    experiment: Experiment,
+    model: Model,
     times: Array | None,
     accuracy: Accuracy,
     done: Trajectory | None = None,
 ) -> Solution:
     """Solve the stages that follow those in `done`, from `solve_first_stages`."""
+    experiment = model.experiment()
     with _full_precision():
         start, teachers = initial_state(experiment.start)
         clock, first = clock_of(times, experiment), 0
