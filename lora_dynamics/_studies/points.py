@@ -65,7 +65,9 @@ class Solver:
         points = [pick(values, index) for index in range(count)]
         done = self._first_stages(variant, points) if self._shared else [None] * count
         fixed = variant, self._start, self._times, self._accuracy
-        solve = partial(_in_lanes, _point, self._wanted, jax.device_put(fixed), self._lanes)
+        solve = partial(
+            _in_lanes, _point, self._wanted, jax.device_put(fixed), self._lanes
+        )
         return _stacked(jax.device_get(solve(list(zip(points, done, strict=True)))))
 
     def _first_stages(self, variant: Model, points: list[Values]) -> list[Trajectory]:

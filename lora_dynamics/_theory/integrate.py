@@ -13,7 +13,8 @@ from .._status import GROWTH_LIMIT, Status
 from .._xla.one_kernel import one_kernel
 from .._xla.unchecked import unchecked
 from . import replay
-from .replay import SOLVER, STEPS_PER_BLOCK, Field, Problem, Tape
+from .replay import STEPS_PER_BLOCK, Problem, Tape
+from .steps import SOLVER, Field
 from .two_way import two_way
 
 
