@@ -31,11 +31,11 @@ _WEIGHTS = np.array(
 class Steps(NamedTuple):
     starts: Float[Array, " step"]
     sizes: Float[Array, " step"]
-    count: Int[Array, ""]
+    used: Int[Array, ""]
     """How many are in use, without the one of size zero."""
 
     def slopes(self, step: Array) -> Array:
-        return jnp.where(step < self.count, SLOPES, 1)
+        return jnp.where(step < self.used, SLOPES, 1)
 
     def node(self, step: Array, row: Array | int) -> tuple[Array, Array]:
         """A time within a step, and the weights of its terms in the state then."""
@@ -61,7 +61,7 @@ def forwards(
         return steps.node(step, SLOPES)[1] @ own, _put(terms, step, own)
 
     terms = jnp.zeros((len(steps.sizes), TERMS, len(y)))
-    return lax.fori_loop(0, steps.count + 1, advance, (y, terms))
+    return lax.fori_loop(0, steps.used + 1, advance, (y, terms))
 
 
 def backwards(
@@ -73,7 +73,7 @@ def backwards(
     """
 
     def retreat(done: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
-        step = steps.count - done
+        step = steps.used - done
         own, slopes = terms[step], steps.slopes(step)
 
         def undo_slope(done: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
@@ -88,7 +88,7 @@ def backwards(
         by_own, by_args = lax.fori_loop(0, slopes, undo_slope, (by_own, by_args))
         return by_own[0], by_args
 
-    return lax.fori_loop(0, steps.count + 1, retreat, (by_y, jnp.zeros_like(args)))
+    return lax.fori_loop(0, steps.used + 1, retreat, (by_y, jnp.zeros_like(args)))
 
 
 def _put(array: Array, index: Array, value: Array) -> Array:
