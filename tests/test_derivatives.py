@@ -187,3 +187,30 @@ def test_every_mixture_of_modes_against_a_closed_form(outer, inner):
     found = jax.jit(outer(inner(lambda x: logistic(x, times).saved.prod())))(x)
     expected = jax.hessian(lambda x: exact_logistic(x, times).prod())(x)
     np.testing.assert_allclose(found, expected, rtol=1e-6)
+
+
+def noise_floor(eta, noise=1.0):
+    model = ld.perceptron(duration=80, eta_J=eta, activation="linear", noise=noise)
+    return ld.solve(model, rtol=1e-9).error[-1, 0]
+
+
+def exact_noise_floor(eta, noise=1.0):
+    return noise**2 * eta / (2 * (2 - eta))
+
+
+@pytest.mark.parametrize("at", [(0.5,), (0.5, 0.7)], ids=["one number", "two"])
+def test_reverse_mode_twice_through_the_stages(at):
+    def twice(function):
+        return jax.jit(jax.jacrev(jax.grad(lambda x: function(*x))))(at)
+
+    np.testing.assert_allclose(twice(noise_floor), twice(exact_noise_floor), rtol=1e-6)
+
+
+def test_a_schedule_may_close_over_a_batched_integer():
+    def last_error(noise, halvings):
+        return noise_floor(lambda tau: 0.5**halvings + 0 * tau, noise)
+
+    both = jax.vmap(jax.value_and_grad(last_error), (None, 0))
+    errors, slopes = jax.jit(both)(1.0, jnp.arange(2))
+    np.testing.assert_allclose(errors, exact_noise_floor(np.array([1, 0.5])), rtol=1e-6)
+    np.testing.assert_allclose(slopes, 2 * errors, rtol=1e-6)

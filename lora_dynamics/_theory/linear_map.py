@@ -9,8 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
-from jax.extend.core import Primitive
+from jax.extend.core import Primitive, jaxpr_as_fun
 from jax.interpreters import ad, batching, mlir
 
 Linear = Callable[[Any, Any], Any]
@@ -31,8 +30,22 @@ def linear_map(forward: Linear, backward: Linear, fixed: Any, x: Any, like: Any)
         )
 
     maps = flat(forward, x_tree), flat(backward, y_tree)
-    shapes = [jnp.shape(leaf) for leaf in y_leaves]
+    shapes = [leaf.shape for leaf in y_leaves]
     return y_tree.unflatten(_bind(maps, fixed_leaves, x_leaves, shapes))
+
+
+def sealed(function: Callable[[Any], Any], x: Any) -> Any:
+    """`function(x)`, whose `custom_jvp` outlasts a scan.
+
+    In reverse mode JAX drops such rules from the body of a scan, and a second derivative
+    needs them. It cannot see into the primitive, of which this uses only `fixed`.
+    """
+    program, like = jax.make_jaxpr(function, return_shape=True)(x)
+
+    def run(x: Any, _: Any) -> Any:
+        return jaxpr_as_fun(program)(*jax.tree.leaves(x))
+
+    return linear_map(run, run, x, (), like)
 
 
 _primitive = Primitive("linear_map")

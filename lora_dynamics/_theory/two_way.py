@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from .linear_map import linear_map
+from .linear_map import linear_map, sealed
 
 
 def two_way(
@@ -23,7 +23,7 @@ def two_way(
     """
 
     def times_jacobian(x: Any, dx: Any) -> tuple[Any, Any, Any]:
-        y, tape = taped(x)
+        y, tape = sealed(taped, x)
         return y, tape, linear_map(pushed, pulled, (x, tape), dx, y)
 
     @jax.custom_jvp
