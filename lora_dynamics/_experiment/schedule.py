@@ -9,6 +9,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.core import eval_jaxpr
 from jax.tree_util import Partial
 from jaxtyping import Array, Float
 
@@ -86,17 +87,25 @@ def _wrapped(name: str, function: Callable[[Array], Any]) -> Function:
         return checks.real(name, function(tau))
 
     try:
-        pure, closed_over = jax.closure_convert(single, jnp.zeros(()))
+        program = jax.make_jaxpr(single)(jnp.zeros(()))
     except Exception as error:
         reason = str(error).partition("\n")[0]
         raise TypeError(
             f"{name} must be a JAX function from one time to one number (use jnp and "
             f"jnp.where, not numpy and if), but: {reason}"
         ) from error
-    # What the function closes over must be a leaf if it is being differentiated.
-    if closed_over:
-        return Function(Partial(lambda leaves, tau: pure(tau, *leaves), closed_over))
-    return Function(Partial(function))
+    # Traced numbers that the function closes over must be leaves, to be transformed.
+    leaves = {
+        place: x
+        for place, x in enumerate(program.consts)
+        if checks.is_traced(x) and not jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
+    }
+
+    def with_leaves(leaves: dict[int, Array], tau: Array) -> Array:
+        constants = [leaves.get(*each) for each in enumerate(program.consts)]
+        return eval_jaxpr(program.jaxpr, constants, tau)[0]
+
+    return Function(Partial(with_leaves, leaves) if leaves else Partial(function))
 
 
 def require_within(

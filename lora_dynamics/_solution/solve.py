@@ -57,7 +57,7 @@ def solve(
     checks.require_type("experiment", experiment, Experiment, LoRAParams)
     model, accuracy = experiment, checked_accuracy(rtol, atol, max_steps)
     # Parameters alone need no more checks, and under jit their stages cost nothing.
-    if isinstance(model, Experiment) or start is not None or times is not None:
+    if type(model) is not LoRAParams or start is not None or times is not None:
         model = model.experiment(start)
         times = checked_times(times, model)
         require_room(model, times)

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any, cast
 
 import jax
+from jax.core import Tracer
 from jax.custom_batching import custom_vmap
 from jax.extend.core import jaxpr_as_fun
 from jaxtyping import Array
@@ -21,7 +22,7 @@ Flat = Callable[..., list[Array]]
 def one_kernel(function: Function) -> Function:
     """`function`, as one kernel if it is small and plain enough, and otherwise as it is.
 
-    It must not close over tracers. Its derivatives are those of the plain function.
+    Its derivatives are those of the plain function.
     """
 
     @jax.jit
@@ -30,7 +31,8 @@ def one_kernel(function: Function) -> Function:
             return function(*args)
         program, shapes = jax.make_jaxpr(function, return_shape=True)(*args)
         run = plain = jaxpr_as_fun(program)
-        if suits_one_kernel(program):
+        closed = not any(isinstance(x, Tracer) for x in program.consts)
+        if closed and suits_one_kernel(program):
             # A transformed kernel would no longer be one that has been checked.
             run = jax.custom_jvp(_lane_by_lane(rewritten(program)))
             run.defjvp(lambda primals, tangents: jax.jvp(plain, primals, tangents))

@@ -54,9 +54,7 @@ def in_kernel(
         case "concatenate":
             return unfused(plain)
         case "gather" if len(params["dimension_numbers"].start_index_map) > 1:
-            return (
-                None  # Tables of scalar kernels, as for ReLU, gain more from threads.
-            )
+            return None  # Tables of kernels, as for ReLU, gain more from threads.
         case "gather":
             return unfused(plain) if params["slice_sizes"] == (1,) else plain
         case "reshape" if len(params["new_sizes"]) < sum(n > 1 for n in shapes[0]):
