@@ -1,6 +1,8 @@
 """One solve and its gradients against the Euler baseline, and the growth with K."""
 
+from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import jax
 import numpy as np
@@ -14,15 +16,28 @@ def forgetting(params: ld.LoRAParams) -> jax.Array:
     return ld.solve_lora(params).forgetting[-1]
 
 
-def against_baseline() -> None:
-    params, small = ld.LoRAParams(), ld.LoRAParams(K=2, M=1)
-    solve, small_solve = (partial(ld.solve_lora, each) for each in (params, small))
-    in_beta = partial(
-        jax.jit(jax.grad(lambda b: forgetting(params.replace(beta=b)))), 1.0
-    )
-    in_all = partial(jax.jit(jax.grad(forgetting)), params)
-    first_solve, first_beta, first_all = map(seconds, (solve, in_beta, in_all))
+def jobs(params: ld.LoRAParams) -> list[Callable[[], Any]]:
+    """A solve, its gradient in β, and its gradient in every parameter."""
+    in_beta = jax.jit(jax.grad(lambda b: forgetting(params.replace(beta=b))))
+    return [
+        partial(ld.solve_lora, params),
+        partial(in_beta, 1.0),
+        partial(jax.jit(jax.grad(forgetting)), params),
+    ]
 
+
+def first_calls() -> list[float]:
+    return list(map(seconds, jobs(ld.LoRAParams())))
+
+
+def against_baseline() -> None:
+    firsts = [in_fresh_process(first_calls)[0] for _ in range(5)]
+    first_solve, first_beta, first_all = np.median(firsts, axis=0)
+
+    params, small = ld.LoRAParams(), ld.LoRAParams(K=2, M=1)
+    solve, in_beta, in_all = jobs(params)
+    small_solve = partial(ld.solve_lora, small)
+    jax.block_until_ready((in_beta(), in_all()))
     solution, small_solution = solve(), small_solve()
     baseline, warm, beta, everything, small_baseline, small_warm = in_rounds(
         lambda: euler(params, solution).seconds,
