@@ -213,7 +213,7 @@ def test_two_processes_share_one_sweep(tmp_path, monkeypatch):
         ({"target_duration": [20, 1]}, {}, "times"),
         ({"beta": [1]}, {"keep": ["errors"]}, "keep"),
         ({"beta": [1]}, {"gradient": ["seed"]}, "seed"),
-        ({"beta": [1]}, {"gradient": ["D"]}, "single numbers"),
+        ({"beta": [1]}, {"gradient": ["D"]}, "single numbers, but D has shape"),
         ({"beta": [1]}, {"gradient": ["beta"], "runs": 2}, "gradient"),
         ({"beta": [1]}, {"runs": 2, "engine": "quick"}, "engine"),
         ({"beta": range(10**5), "eta_A": range(10**5)}, {}, "memory"),

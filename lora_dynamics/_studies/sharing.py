@@ -44,7 +44,8 @@ def plan_sharing(
             value = np.asarray(get(variant, name))
             if value.ndim:
                 raise ValueError(
-                    f"gradient must name single numbers; {name} has shape {value.shape}."
+                    f"gradient must name single numbers, but {name} has shape "
+                    f"{value.shape}."
                 )
             nearby = put(variant, {name: value / 2 if value else 1e-3})
             pair = variant.experiment(start), nearby.experiment(start)
