@@ -155,7 +155,7 @@ def entered(s, entry):
     return s._replace(gram=P @ s.gram @ P.T + np.diag(fresh**2))
 
 
-def flow(s, stage, activation, budget):
+def flow(s, stage, activation, budget, rtol):
     """The state as a function of the fraction of the stage."""
     n, calls = len(s.gram), iter(range(budget))
     P = np.vstack([np.eye(n), student(s)])
@@ -174,7 +174,7 @@ def flow(s, stage, activation, budget):
         return float(stage.duration) * np.concatenate([np.ravel(x) for x in each])
 
     y0 = np.concatenate([part.ravel() for part in parts])
-    options = {"rtol": 1e-10, "atol": 1e-16, "first_step": 1e-2, "max_step": 1 / 4}
+    options = {"rtol": rtol, "atol": 1e-16, "first_step": 1e-2, "max_step": 1 / 4}
     with np.errstate(all="ignore"):  # A trial step may leave the Gram matrices.
         path = solve_ivp(slope, (0, 1), y0, "DOP853", dense_output=True, **options)
     if not path.success:
@@ -187,7 +187,7 @@ def flow(s, stage, activation, budget):
     return at
 
 
-def integrate(experiment, s, budget=1500):
+def integrate(experiment, s, budget=2700, rtol=1e-12):
     """A `flow` for each stage, from the state `s`, each in `budget` evaluations."""
     if experiment.activation == "relu":  # Its I4 has no closed form.
         raise GaveUp
@@ -196,6 +196,6 @@ def integrate(experiment, s, budget=1500):
         for entry in stage.on_entry:
             s = entered(s, entry)
         s = s._replace(beta=setting(stage, "beta", 0.0, s.beta))
-        flows.append(flow(s, stage, experiment.activation, budget))
+        flows.append(flow(s, stage, experiment.activation, budget, rtol))
         s = flows[-1](1.0)
     return flows

@@ -89,7 +89,8 @@ def _require_a_reason_to_fail(model, family, times, status):
     begun = solved(instant, times=times, max_steps=family.max_steps)
     if begun.ok:
         with contextlib.suppress(oracle.GaveUp):
-            oracle.integrate(experiment, _start(experiment, begun), budget=300)
+            start = _start(experiment, begun)
+            oracle.integrate(experiment, start, budget=300, rtol=1e-10)
             # The solver's bound on its step shrinks as the rates and Φ grow.
             largest = _largest((experiment.stages, begun.Phi))
             require(largest > 100, "it failed, and SciPy does not")
