@@ -7,6 +7,7 @@ from ._experiment.entries import MergeAdapter as MergeAdapter
 from ._experiment.entries import NewAdapter as NewAdapter
 from ._experiment.entries import Perturb as Perturb
 from ._experiment.experiment import Experiment as Experiment
+from ._experiment.function import with_breakpoints as with_breakpoints
 from ._experiment.lora import LoRAParams as LoRAParams
 from ._experiment.one_task import committee as committee
 from ._experiment.one_task import perceptron as perceptron

@@ -4,6 +4,7 @@ import math
 import numbers
 import os
 import reprlib
+import warnings
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from itertools import islice
@@ -77,6 +78,12 @@ def real(
     if not inside.all():
         raise ValueError(
             f"{name} must be {domain.description}, got {array[~inside].flat[0]}."
+        )
+    if domain is SEED and (converted != array).any():
+        warnings.warn(
+            f"{name} is rounded to {converted.max():.0f} in float32, and so gives other "
+            "random numbers than in float64. Seeds up to 2**24 give the same.",
+            stacklevel=2,
         )
     return converted
 

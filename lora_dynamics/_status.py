@@ -37,3 +37,42 @@ _MESSAGES = {
         "values as plain numbers to learn which is out of range."
     ),
 }
+
+
+MOST_BREAKS = 2048
+"""The most jumps and bends of a stage's schedules that the solver lands on."""
+
+
+class Doubt(enum.IntFlag):
+    """The bits of a result's `doubts`: why a run that succeeded may still mislead."""
+
+    MANY_BREAKS = 1
+    TIED_JUMPS = 2
+    IDLE_ADAPTER = 4
+    TINY_START = 8
+
+    @property
+    def message(self) -> str:
+        return " ".join(_DOUBTS[each] for each in self)
+
+
+_DOUBTS = {
+    Doubt.MANY_BREAKS: (
+        "A schedule jumps or turns more often than the solver can follow, which is up to "
+        f"{MOST_BREAKS:,} times in a stage. It may have stepped over later bursts, and "
+        "gradients may miss later jumps. Cut the stage into shorter ones."
+    ),
+    Doubt.TIED_JUMPS: (
+        "Two jumps of one schedule fall at the same time, and a traced number moves only "
+        "one. The values are right, but a derivative in that number moves both or neither."
+    ),
+    Doubt.IDLE_ADAPTER: (
+        "The adapter has a learning rate but can never move: no stage has given it a beta, "
+        "or one of D and A is zero and the other is zero too, or overlaps nothing. Give a "
+        "beta, and start one factor from random numbers."
+    ),
+    Doubt.TINY_START: (
+        "The start is so small that rounding may have decided when the units part ways, "
+        "and no tolerance mends that. Raise init_std."
+    ),
+}

@@ -1,14 +1,10 @@
 import os
-from importlib.metadata import version
 from pathlib import Path
 
 # Compiling is most of the tests' time, so they and their subprocesses share a cache.
 CACHE = Path(__file__).parent.parent / ".cache"
 os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(CACHE / "jax"))
 os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.3")
-# This release has an older code generator too, which compiles a third faster.
-if version("jaxlib").startswith("0.10."):
-    os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
 os.environ["MPLBACKEND"] = "Agg"
 
 import jax  # noqa: E402

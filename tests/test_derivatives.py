@@ -154,9 +154,9 @@ def test_mixed_second_derivative_across_stages():
 
 def logistic(x, times, longest_step=0.1, rtol=1e-10):
     problem = Problem(x[:1], times, x[1:])
-    accuracy = Accuracy(jnp.array(rtol), jnp.array(1e-12), 500)
+    accuracy = Accuracy(jnp.array(rtol), jnp.array(1e-12), 500, jnp.zeros(1))
     field = lambda t, y, rate: rate * y * (1 - y)  # noqa: E731
-    return integrate(field, problem, accuracy, jnp.array(longest_step), jnp.array(1.0))
+    return integrate(field, problem, accuracy, lambda *_: longest_step, jnp.array(1.0))
 
 
 def exact_logistic(x, times):

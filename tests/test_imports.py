@@ -8,8 +8,8 @@ import lora_dynamics as ld
 
 PACKAGE = Path(ld.__file__).parent
 LAYERS = [
-    "__version__ _checks _status _xla",
-    "_record _data",
+    "__version__ _checks _interrupt _status _xla",
+    "_record _data _tracing",
     "_integrals",
     "_state",
     "_experiment",

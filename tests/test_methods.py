@@ -149,12 +149,12 @@ def test_save_times_at_the_switch_repeated_and_one_ulp_late():
     np.testing.assert_allclose(s.error, expected, atol=1e-12)
 
 
-@pytest.mark.parametrize(("K", "M"), [(10, 2), (2, 1)])
+@pytest.mark.parametrize(("K", "M", "promised"), [(10, 2, 1e-5), (2, 1, 1e-4)])
 @pytest.mark.parametrize("seed", range(4))
-def test_default_tolerances_from_the_default_start(seed, K, M):
+def test_default_tolerances_from_the_default_start(seed, K, M, promised):
     params = ld.LoRAParams(K=K, M=M, seed=seed)
     truth = ld.solve_lora(params, rtol=1e-11, atol=1e-18)
-    np.testing.assert_allclose(ld.solve_lora(params).error, truth.error, rtol=1e-4)
+    np.testing.assert_allclose(ld.solve_lora(params).error, truth.error, promised)
 
 
 def test_new_values_never_recompile(caplog):

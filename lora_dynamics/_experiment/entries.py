@@ -23,6 +23,9 @@ class Change(NamedTuple):
     mix: Float[Array, "K+rank K+rank"] | None = None
     fresh: Float[Array, " K+rank"] | None = None
     updates: dict[str, Array] = {}  # noqa: RUF012
+    drawn: dict[str, Array] | None = None
+    """If given, A is wholly fresh, and the theory draws the overlaps that it has by
+    chance, with this `N` and `seed` in place of the start's."""
 
 
 class Entry(Record):
@@ -71,15 +74,23 @@ class MergeAdapter(Entry):
 class NewAdapter(Entry):
     """Discard the adapter for the given `D`, and A ← std·P + `overlap` J.
 
-    P is standard normal, and in the theory orthogonal to all else. From D = 0 the
-    adapter then never learns, unless a small `overlap` [rank, K] stands for the overlaps
-    of order std/√N that real rows have by chance.
+    P is standard normal. The theory draws its overlaps with J and the teachers, of order
+    1/√N, and these are what an adapter with D = 0 learns from. An `overlap` [rank, K]
+    takes their place, and leaves P orthogonal to all else.
+
+    Attributes:
+        N, seed: Those of that draw. By default they are the `Draw`'s, or 1000 and 0 after
+            given order parameters. A simulation draws real rows, and needs neither.
     """
 
     D: Any = eqx.field(**real_field("D", shape=None))
     std: Any = eqx.field(default=0, **real_field("std", checks.NON_NEGATIVE))
     overlap: Any = eqx.field(
         default=None, **real_field("overlap", shape=None, optional=True)
+    )
+    N: Any = eqx.field(default=None, **real_field("N", checks.COUNT, optional=True))
+    seed: Any = eqx.field(
+        default=None, **real_field("seed", checks.SEED, optional=True)
     )
 
     def check(self, K: int, rank: int, tasks: int) -> None:
@@ -90,10 +101,13 @@ class NewAdapter(Entry):
     def change(self, state: OrderParameters) -> Change:
         K, rank = state.K, state.rank
         overlap = jnp.zeros((rank, K)) if self.overlap is None else self.overlap
+        own = {"N": self.N, "seed": self.seed}
+        drawn = {name: value for name, value in own.items() if value is not None}
         return Change(
             mix=jnp.pad(jnp.concatenate([jnp.eye(K), overlap]), [(0, 0), (0, rank)]),
             fresh=jnp.pad(jnp.full(rank, self.std), (K, 0)),
             updates={"D": self.D},
+            drawn=drawn if self.overlap is None else None,
         )
 
 

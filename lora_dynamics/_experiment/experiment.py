@@ -11,9 +11,10 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from .. import _checks as checks
 from .._integrals.named import checked_activation
 from .._record import Record
-from .._state.draw import Draw, drawn_state, seed_key
+from .._state.draw import Draw, count_rows, drawn_state, require_dimensions, seed_key
 from .._state.gram import lower_factor
 from .._state.order_parameters import OrderParameters, checked_start, with_adapter
+from .entries import NewAdapter
 from .stage import Stage
 
 
@@ -78,6 +79,8 @@ class Experiment(Model):
                     )
             for entry in stage.on_entry:
                 entry.check(start.K, start.rank, start.tasks)
+                if isinstance(entry, NewAdapter) and entry.N is not None:
+                    require_dimensions(entry.N, count_rows(start))
 
     def experiment(self, start: OrderParameters | None = None) -> "Experiment":
         return self if start is None else self.replace(start=start)

@@ -13,7 +13,8 @@ from .._state.order_parameters import OrderParameters, checked_start, with_adapt
 from .._state.teachers import Teachers
 from .entries import FreezeUnits, MaskAdapter
 from .experiment import Experiment, Model
-from .schedule import Function, scheduled_field
+from .function import Function
+from .scheduled import scheduled_field
 from .stage import Stage
 
 METHODS = ("lora", "full", "sdgm", "inverse_sdgm", "masked")

@@ -14,8 +14,9 @@ from .._record import Record
 from .._state.draw import Draw, initial_D
 from .._state.teachers import default_heads
 from .experiment import Model
+from .function import Function
 from .lora import LoRAParams
-from .schedule import Curve, Function
+from .schedule import Curve
 from .stage import OFF
 
 

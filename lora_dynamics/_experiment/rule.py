@@ -9,6 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from .function import Function
+from .rounding import as_typed
 from .schedule import Schedule
 from .stage import OFF, Stage
 from .trees import pick, stack
@@ -49,14 +51,29 @@ class Rule(NamedTuple):
     schedules: dict[str, list[tuple[Array, Schedule]]] | None = None
     """By name, each kind of schedule in the experiment, and 1 if this stage uses it."""
 
-    def at(self, fraction: Array) -> "Rule":
-        """The constants that hold at `fraction` of the stage."""
+    @property
+    def functions(self) -> list[tuple[Array, Function]]:
+        """The functions of time among the schedules."""
+        every = (each for kinds in (self.schedules or {}).values() for each in kinds)
+        return [(used, x) for used, x in every if isinstance(x, Function)]
+
+    def at(self, fraction: Array, taus: Sequence[Array] | None = None) -> "Rule":
+        """The constants that hold at `fraction` of the stage.
+
+        `taus` has a time for each of `functions`, which says on which side of a jump.
+        """
+        if taus is None and self.functions:
+            taus = [as_typed(fraction * self.duration)] * len(self.functions)
         changes: dict[str, Any] = {}
+        times = iter(taus or ())
         for name, kinds in (self.schedules or {}).items():
             field = "beta_shift" if name == "beta" else name
             value = getattr(self, field)
             for used, schedule in kinds:
-                now = schedule.at(used * fraction, self.duration)
+                if isinstance(schedule, Function):
+                    now = schedule(jnp.where(used > 0, next(times), 0))
+                else:
+                    now = schedule.at(used * fraction, self.duration)
                 # A curve stays in its domain, but for rounding; a function may not.
                 domain = _DOMAINS[name]
                 inside = (now >= domain.low - 1e-6) & (now <= domain.high + 1e-6)  # pyright: ignore[reportOptionalMemberAccess]

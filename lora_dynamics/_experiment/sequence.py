@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from .. import _checks as checks
+from .._state.bartlett import normals
 from .._state.draw import Draw, initial_D, seed_key
 from .._state.teachers import Teachers
 from .entries import Entry, MergeAdapter, NewAdapter
@@ -66,5 +67,7 @@ def sequence(
 def _new_adapter(draw: Draw, stage: int) -> Entry:
     std = draw.init_std if draw.adapter_init == "zero_D" else 0.0
     key = jax.random.fold_in(seed_key(draw.seed), stage)
-    chance = jax.random.normal(key, (draw.rank, draw.K)) * std / jnp.sqrt(draw.N)
+    chance = (
+        normals(key, draw.rank * draw.K).reshape(-1, draw.K) * std / jnp.sqrt(draw.N)
+    )
     return NewAdapter(initial_D(draw), std, chance)

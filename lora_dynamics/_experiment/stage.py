@@ -8,7 +8,8 @@ import equinox as eqx
 from .._checks import COUNT, NON_NEGATIVE, PROBABILITY, require_type
 from .._record import Record, integer_field, real_field
 from .entries import Entry
-from .schedule import Function, require_within, scheduled_field
+from .function import Function, require_within
+from .scheduled import scheduled_field
 
 
 def _entries(value: Any) -> tuple[Entry, ...]:

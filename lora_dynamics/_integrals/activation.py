@@ -44,6 +44,10 @@ class Activation(eqx.Module):
         """⟨g(u_a) g(u_b)⟩ for all a and b."""
         return _tabulate(self.I2, C, np.indices(C.shape))
 
+    def mean_square_slope(self, variances: Float[Array, " n"]) -> Float[Array, " n"]:
+        """⟨g'(u)²⟩ for fields of these variances."""
+        return jax.vmap(lambda q: self.J2(jnp.full((2, 2), q)))(variances)
+
     def drift(
         self, C: Float[Array, "n n"], c: Float[Array, " n"], K: int
     ) -> Float[Array, "K n"]:

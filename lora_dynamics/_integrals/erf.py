@@ -50,6 +50,9 @@ class Erf(Activation):
         s = jax.lax.rsqrt(1 + diagonal(C))
         return 2 / pi * arcsine(C * jnp.outer(s, s))
 
+    def mean_square_slope(self, variances: Array) -> Array:
+        return 2 / pi / jnp.sqrt(1 + 2 * variances)
+
     def drift(self, C: Array, c: Array, K: int) -> Array:
         d = 1 + diagonal(C)
         w = 2 / pi * c[None] * jax.lax.rsqrt(jnp.outer(d[:K], d) - C[:K] ** 2)

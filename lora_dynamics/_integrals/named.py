@@ -7,6 +7,7 @@ import jax
 
 from .. import _checks as checks
 from .activation import Activation
+from .audit import audit
 from .erf import Erf
 from .linear import Linear
 from .relu import ReLU
@@ -19,6 +20,7 @@ def checked_activation(value: Any) -> str | Activation:
         return checks.choice("activation", value, ACTIVATIONS)
     if any(map(eqx.is_array, jax.tree.leaves(value))):
         raise TypeError("activation must hold plain numbers, not arrays: it is static.")
+    audit(value)
     return value
 
 

@@ -43,7 +43,8 @@ def legs_of(
     stages: Sequence[Stage], clock: Clock, engines: Sequence[Engine]
 ) -> list[Leg]:
     """A stop at the step nearest to each save time, and one at the end of each stage."""
-    fraction, saved_in = np.asarray(clock.fraction, float), np.asarray(clock.stage)
+    saved_in = np.asarray(clock.last)
+    fraction = np.where(clock.over, 1, np.asarray(clock.fraction, float))
     legs = []
     for index, stage in enumerate(stages):
         engine = fitted(engines[stage.task], stage)

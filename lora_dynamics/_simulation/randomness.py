@@ -1,8 +1,4 @@
-"""Random numbers that depend on a key and a position alone.
-
-The generator is Threefry-2x32 (Salmon et al. 2011), as in `jax.random`. On CPU, JAX
-runs its rounds as a loop of passes over memory; written out, they fuse into one pass.
-"""
+"""Random numbers that depend on a key and a position alone."""
 
 from math import pi, prod
 from typing import Any
@@ -12,16 +8,15 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, UInt32
 
-Key = UInt32[Array, "*batch 2"]
+from .._state.threefry import threefry
 
-_ROTATIONS = (13, 15, 26, 6), (17, 29, 16, 24)
-_PARITY = np.uint32(0x1BD11BDA)
+Key = UInt32[Array, "*batch 2"]
 
 
 def subkey(key: Key, first: Any, second: Any = 0) -> Key:
     """An independent key for each pair of 32-bit numbers."""
     words = (jnp.asarray(word).astype("uint32") for word in (first, second))
-    return jnp.stack(_threefry(key[..., 0], key[..., 1], *words), axis=-1)
+    return jnp.stack(threefry(key[..., 0], key[..., 1], *words), axis=-1)
 
 
 def normals(key: Key, *shape: int) -> Array:
@@ -42,7 +37,7 @@ def normals(key: Key, *shape: int) -> Array:
 def _normal_pairs(key: Key, count: int) -> Array:
     """As one complex number, a pair is one result, whose shared work XLA does once."""
     position = jnp.arange(count, dtype="uint32")
-    x, y = _threefry(key[0], key[1], jnp.zeros_like(position), position)
+    x, y = threefry(key[0], key[1], jnp.zeros_like(position), position)
     uniform = ((x >> 1).astype("int32").astype("float32") + 0.5) * 2.0**-31
     radius = jnp.sqrt(-2 * jnp.log(uniform))
     # The angle covers half the circle, and the bit that the radius left picks the half.
@@ -57,15 +52,3 @@ def _sine(angle: Array) -> Array:
     for power in range(13, 1, -2):
         series = 1 - series * (angle * angle * (1 / (power * (power - 1))))
     return angle * series
-
-
-def _threefry(k0: Array, k1: Array, x: Array, y: Array) -> tuple[Array, Array]:
-    keys = k0, k1, k0 ^ k1 ^ _PARITY
-    x, y = x + k0, y + k1
-    for group in range(1, 6):
-        for shift in _ROTATIONS[(group - 1) % 2]:
-            x += y
-            y = ((y << shift) | (y >> (32 - shift))) ^ x
-        x += keys[group % 3]
-        y += keys[(group + 1) % 3] + group
-    return x, y

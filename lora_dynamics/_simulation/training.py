@@ -161,7 +161,7 @@ def enter(
     def apply(carry: tuple[Weights, Array], entry: Entry) -> tuple[Weights, Array]:
         weights, draws = carry
         W, teachers = weights.W, weights.v.size
-        mix, fresh, updates = entry.change(weights.overlaps(engine.N))
+        mix, fresh, updates, _ = entry.change(weights.overlaps(engine.N))
         own = len(W) - teachers
         if mix is not None:
             W = W.at[:own].set(mix @ W[:own])

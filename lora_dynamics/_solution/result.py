@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -13,7 +14,7 @@ from .._experiment.stage import Stage
 from .._experiment.times import Clock
 from .._state.order_parameters import OrderParameters
 from .._state.overlaps import Overlaps
-from .._status import Status
+from .._status import Doubt, Status
 
 ERROR_FLOOR = 1e-15
 """The log forms treat a smaller error as this one."""
@@ -32,6 +33,12 @@ class Result(Overlaps):
     stage_error: Float[Array, "*batch stage task"]
     forgetting_matrix: Float[Array, "*batch stage task"]
     status: Int[Array, "*batch"]
+    # Files of format version 1 have none.
+    doubts: Int[Array, "*batch"] = eqx.field(default=None, kw_only=True)
+
+    def __post_init__(self) -> None:
+        if self.doubts is None:
+            self.doubts = 0 * self.status
 
     @property
     def ok(self) -> Bool[Array, "*batch"]:
@@ -42,7 +49,9 @@ class Result(Overlaps):
         """What went wrong, if anything did, and what to try."""
         codes = set(np.unique(self.status).tolist())
         failures = sorted(codes - {Status.OK}) or [Status.OK]
-        return " ".join(Status(code).message for code in failures)
+        doubt = Doubt(int(np.bitwise_or.reduce(np.asarray(self.doubts), axis=None)))
+        parts = [Status(code).message for code in failures] + [doubt.message]
+        return " ".join(filter(None, parts))
 
     def _state_at(self, index: Any) -> OrderParameters:
         fields = dataclasses.fields(OrderParameters)
@@ -58,30 +67,39 @@ def state_fields(state: OrderParameters) -> dict[str, Array]:
 def measures(
     error: Float[Array, "time task"],
     stage_error: Float[Array, "stage task"],
+    start_error: Float[Array, " task"],
     stages: Sequence[Stage],
     clock: Clock,
 ) -> dict[str, Array]:
-    """The errors, with forgetting and transfer since the first change of task."""
-    tasks = [stage.task for stage in stages]
+    """The errors, with forgetting and transfer since the first change of task.
+
+    If every stage shows one task other than 0, the student comes from task 0.
+    """
+    shown = [stage.task for stage in stages]
+    pretrained = len(set(shown)) == 1 and shown[0] != 0
+    # The start counts as the end of one more stage, before the others.
+    tasks = [0 if pretrained else shown[0], *shown]
+    ends = jnp.concatenate([start_error[None], stage_error])
     source = tasks[0]
     switch = next((i for i, task in enumerate(tasks) if task != source), len(tasks))
     target = tasks[min(switch, len(tasks) - 1)]
+    switched = (clock.last + 1 >= switch) & ~(
+        pretrained & (clock.tau == 0) & ~clock.over
+    )
 
     def since_switch(now: Array, then: Array) -> Array:
-        return jnp.where((clock.stage >= switch)[:, None], now - then[None], 0)
+        return jnp.where(switched[:, None], now - then[None], 0)
 
     def log(error: Array) -> Array:
         return jnp.log(jnp.maximum(error, ERROR_FLOOR))
 
-    rise = since_switch(error, stage_error[switch - 1])
-    log_rise = since_switch(log(error), log(stage_error[switch - 1]))
+    rise = since_switch(error, ends[switch - 1])
+    log_rise = since_switch(log(error), log(ends[switch - 1]))
+    trained = jnp.take_along_axis(ends, _last_trained(tasks, error.shape[1]), axis=0)
     return {
         "error": error,
         "stage_error": stage_error,
-        "forgetting_matrix": stage_error
-        - jnp.take_along_axis(
-            stage_error, _last_trained(tasks, error.shape[1]), axis=0
-        ),
+        "forgetting_matrix": (ends - trained)[1:],
         "forgetting": rise[:, source],
         "transfer": 0 - rise[:, target],
         "log_forgetting": log_rise[:, source],
@@ -95,10 +113,6 @@ def _last_trained(tasks: list[int], count: int) -> np.ndarray:
     shown = np.array(tasks)[:, None] == np.arange(count)
     latest = np.maximum.accumulate(np.where(shown, stage, -1))
     return np.where(latest < 0, stage, latest)
-
-
-def stage_ends(stages: Sequence[Stage]) -> Array:
-    return jnp.cumsum(jnp.stack([stage.duration for stage in stages]))
 
 
 def first_failure(status: Int[Array, " stage"]) -> Int[Array, ""]:

@@ -16,9 +16,11 @@ from .._experiment.lora import LoRAParams
 from .._experiment.protocol import Protocol, protocol_of
 from .._experiment.rule import lessons
 from .._experiment.stage import Stage
-from .._experiment.times import Clock, checked_times, clock_of, count_times
+from .._experiment.times import Clock, checked_times, clock_of, count_times, stage_ends
+from .._experiment.trees import pick
 from .._integrals.activation import Activation
-from .._integrals.named import activation_of
+from .._integrals.named import activation_of, checked_activation
+from .._interrupt import stoppable
 from .._simulation.dataset import Dataset, held_out_error
 from .._simulation.dense import Dense
 from .._simulation.driver import follow, legs_of
@@ -29,7 +31,8 @@ from .._state.draw import Draw
 from .._state.order_parameters import OrderParameters, mix_rows
 from .._status import GROWTH_LIMIT, Status
 from .._theory.equations import error
-from .result import measures, stage_ends, state_fields
+from .doubts import idle_adapter, warn_of
+from .result import measures, state_fields
 from .simulation import Simulation
 
 
@@ -73,6 +76,7 @@ def simulate(
             "Use solve there."
         )
     experiment, own = model.experiment(start), model.experiment().start
+    checked_activation(experiment.activation)
     runs = checks.integer("runs", runs, 1, MAX_RUNS)
     times = checked_times(times, experiment)
     independent = checks.choice("independent_starts", independent_starts, (False, True))
@@ -94,6 +98,7 @@ def simulate(
     if failed := np.count_nonzero(result.status):
         message = f"{failed} of {runs} runs failed. {result.message}"
         warnings.warn(message, RuntimeWarning, stacklevel=2)
+    warn_of(np.asarray(result.doubts), stacklevel=2)
     return result
 
 
@@ -114,20 +119,25 @@ def _run(
     legs = legs_of(experiment.stages, clock, engines)
     datasets = [each for each in engines if isinstance(each, Dataset)]
 
-    first, _ = _observe(weights, teachers, N, datasets, g)
+    first = _observe(weights, teachers, N, datasets, g)
     observed = []
     steps = sum(leg.stops[-1] for leg in legs)
-    with tqdm(
-        total=steps, unit="step", unit_scale=True, delay=2, disable=not progress
-    ) as bar:
-        for weights in follow(weights, keys, protocol, legs, g, bar.update):  # noqa: B020
+    bar = tqdm(total=steps, unit="step", unit_scale=True, delay=2, disable=not progress)
+    with bar, stoppable() as stop:
+
+        def report(steps: int) -> None:
+            stop.check()
+            bar.update(steps)
+
+        for weights in follow(weights, keys, protocol, legs, g, report):  # noqa: B020
             observed.append(_observe(weights, teachers, N, datasets, g))
     states, errors = jax.tree.map(lambda *x: np.stack(x, axis=1), *observed)
 
     ends = np.cumsum([len(leg.stops) for leg in legs]) - 1
     saves = np.delete(np.arange(errors.shape[1]), ends)
     real = _real_weights(weights, teachers) if isinstance(engines[0], Dense) else None
-    return _measure(experiment.stages, clock, first, states, errors, saves, ends, real)
+    stages = experiment.stages
+    return _measure(stages, clock, N, first, states, errors, saves, ends, real)
 
 
 @jax.jit
@@ -170,7 +180,8 @@ def _real_weights(weights: Weights, teachers: Array) -> dict[str, Array]:
 def _measure(
     stages: Sequence[Stage],
     clock: Clock,
-    first: OrderParameters,
+    N: Array,
+    first: tuple[OrderParameters, Array],
     states: OrderParameters,
     errors: Array,
     saves: Array,
@@ -178,17 +189,18 @@ def _measure(
     weights: dict[str, Array] | None,
 ) -> Simulation:
     def one_run(
-        first: OrderParameters, states: OrderParameters, errors: Array, weights: Any
+        first: tuple, states: OrderParameters, errors: Array, weights: Any
     ) -> Simulation:
-        ok = _bounded(states, first) & jnp.isfinite(errors).all()
+        ok = _bounded(states, first[0]) & jnp.isfinite(errors).all()
         values = jax.tree.map(lambda x: x[saves], state_fields(states))
-        values |= measures(errors[saves], errors[ends], stages, clock)
+        values |= measures(errors[saves], errors[ends], first[1], stages, clock)
         values |= {"weights": weights}
         return Simulation(
             **jax.tree.map(lambda x: jnp.where(ok, x, jnp.nan), values),
             tau=clock.tau,
             stage_end=stage_ends(stages),
             status=jnp.where(ok, int(Status.OK), int(Status.DIVERGED)),
+            doubts=jnp.where(ok, idle_adapter(stages, pick(states, ends), 1 / N), 0),
         )
 
     return jax.vmap(one_run)(first, states, errors, weights)

@@ -15,6 +15,7 @@ _SERIES = (
     *("error", "forgetting", "transfer", "log_forgetting", "log_transfer"),
     *("Q", "R", "U", "T", "S", "V", "Phi", "Xi", "Gamma", "Lambda", "gram"),
     *("Q_adapted", "R_adapted", "U_adapted", "D", "h", "beta"),
+    *("stage_error", "forgetting_matrix", "stage_end", "tau", "v", "plastic", "gamma"),
 )
 
 

@@ -23,6 +23,7 @@ class Solution(Result):
         forgetting_matrix: [stage, task]: how far each task's error, at the end of each
             stage, has risen since the task was last trained; 0 before its first stage.
         status, ok, message: How the solve ended. If it failed, all but the times is NaN.
+        doubts: Not 0 if it succeeded and may still mislead; `message` says why.
         steps: The solver's steps, rejected ones included.
     """
 
@@ -43,4 +44,5 @@ class Solution(Result):
             return f"Solution({sizes}, batch {self.status.shape}, {failed} failed)"
         if not self.ok:
             return f"Solution({sizes})\n{self.message}"
-        return f"Solution({sizes}, {self.steps} steps)\n{table(self)}"
+        doubts = f"\n{self.message}" if self.doubts else ""
+        return f"Solution({sizes}, {self.steps} steps)\n{table(self)}{doubts}"

@@ -6,30 +6,43 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array
 
 from .. import _checks as checks
 from .._experiment.experiment import Experiment, Model, initial_state
+from .._experiment.function import has_functions
 from .._experiment.lora import LoRAParams
 from .._experiment.protocol import protocol_of
 from .._experiment.rule import lessons
-from .._experiment.times import Clock, checked_times, clock_of, count_times
+from .._experiment.times import (
+    Clock,
+    Times,
+    checked_times,
+    clock_of,
+    count_times,
+    counted,
+    stage_ends,
+)
 from .._experiment.trees import pick
-from .._integrals.named import activation_of
-from .._state.draw import count_rows
+from .._integrals.named import activation_of, checked_activation
+from .._interrupt import stoppable
+from .._state.draw import Draw, count_rows
 from .._state.order_parameters import OrderParameters, mix_rows
 from .._status import Status
+from .._theory.entering import Chance
 from .._theory.equations import error
 from .._theory.integrate import Accuracy
-from .._theory.trajectory import Trajectory, follow, joined
+from .._theory.trajectory import Trajectory, follow, joined, shown
 from .._theory.two_way import varies
 from .._xla.one_kernel import one_kernel
+from .doubts import combined, idle_adapter, tiny_start, warn_of, warn_when_run
 from .failure import nan_unless
 from .one_number import forward_in_one_number
-from .result import first_failure, measures, stage_ends, state_fields
+from .result import first_failure, measures, state_fields
 from .solution import Solution
 
-MAX_STEPS = 2**14
+MAX_STEPS = 2**16
 
 
 def solve(
@@ -44,7 +57,8 @@ def solve(
     """Integrate the order parameters through an `Experiment` or `LoRAParams`.
 
     It works under `jit` and `vmap`, and has derivatives in both modes, to second order.
-    A solve that fails gives NaN and a `status`; outside `jit` it warns as well.
+    A solve that fails gives NaN and a `status`; outside `jit` it warns as well. One that
+    succeeds but may mislead keeps its numbers, sets `doubts` and warns.
 
     Args:
         experiment: What to solve.
@@ -55,16 +69,26 @@ def solve(
         max_steps: The most steps in one stage.
     """
     checks.require_type("experiment", experiment, Experiment, LoRAParams)
-    model, accuracy = experiment, checked_accuracy(rtol, atol, max_steps)
-    # Parameters alone need no more checks, and under jit their stages cost nothing.
-    if type(model) is not LoRAParams or start is not None or times is not None:
-        model = model.experiment(start)
-        times = checked_times(times, model)
-        require_room(model, times)
-    solution = solve_checked(model, times, accuracy)
-    if not checks.is_traced(solution.status) and int(solution.status) != Status.OK:
+    model = experiment
+    checked_activation(model.activation)  # pyright: ignore[reportAttributeAccessIssue]
+    with stoppable():
+        accuracy = checked_accuracy(rtol, atol, max_steps)
+        # Parameters alone need no more checks, and under jit their stages cost nothing.
+        if type(model) is not LoRAParams or start is not None or times is not None:
+            model = model.experiment(start)
+            times = checked_times(times, model)
+            require_room(model, times)
+            times = counted(times, model)
+        solution = solve_checked(model, times, accuracy)
+        if checks.is_traced(solution.status):
+            if has_functions(model):
+                warn_when_run(solution.doubts)
+            return solution
+        status = int(solution.status)
+    if status != Status.OK:
         model.experiment()  # Names a bad value that `jax.tree.map` has put in.
         warnings.warn(solution.message, RuntimeWarning, stacklevel=2)
+    warn_of(np.asarray(solution.doubts), stacklevel=2)
     return solution
 
 
@@ -100,10 +124,13 @@ def checked_accuracy(rtol: Any, atol: Any, max_steps: int) -> Accuracy:
         )
     finest = 10 * float(jnp.finfo(dtype).eps)
     reachable = checks.Domain(f"from {finest:.1e} to 0.1 in {dtype}", finest, 0.1)
+    with stoppable() as stop:
+        flags: Any = stop.flags
     return Accuracy(
         checks.real("rtol", default_rtol if rtol is None else rtol, reachable),
         checks.real("atol", default_atol if atol is None else atol, checks.POSITIVE),
         checks.integer("max_steps", max_steps, 1, 2**24),
+        flags,
     )
 
 
@@ -125,7 +152,7 @@ _full_precision = partial(jax.default_matmul_precision, "highest")
 @forward_in_one_number
 def solve_checked(
     model: Model,
-    times: Array | None,
+    times: Array | Times | None,
     accuracy: Accuracy,
     done: Trajectory | None = None,
 ) -> Solution:
@@ -133,12 +160,12 @@ def solve_checked(
     experiment = model.experiment()
     with _full_precision():
         start, teachers = initial_state(experiment.start)
-        clock, first = clock_of(times, experiment), 0
+        clock, state, first = clock_of(times, experiment), start, 0
         if done is not None:
-            start, first = pick(done.ends, -1), len(done.status)
-        rest = _follow(experiment, first, start, teachers, clock, times, accuracy)
+            state, first = pick(done.ends, -1), len(done.reports.status)
+        rest = _follow(experiment, first, state, teachers, clock, times, accuracy)
         trajectory = rest if done is None else joined(done, rest, clock.stage < first)
-        return measure(experiment, teachers, clock, trajectory)
+        return measure(experiment, start, teachers, clock, trajectory, accuracy)
 
 
 def solve_first_stages(
@@ -159,7 +186,7 @@ def _follow(
     start: OrderParameters,
     teachers: Array,
     clock: Clock,
-    times: Array | None,
+    times: Array | Times | None,
     accuracy: Accuracy,
 ) -> Trajectory:
     protocol = protocol_of(
@@ -169,15 +196,23 @@ def _follow(
     own = jnp.stack([varies(stage) for stage in experiment.stages])
     varied = jnp.cumsum(own)[first:] + varies((experiment.start, times))
     g = activation_of(experiment.activation)
-    clock = clock._replace(stage=clock.stage - first)
-    return follow(start, protocol, clock, g, accuracy, varied)
+    draw = experiment.start if isinstance(experiment.start, Draw) else None
+    N, seed = (1000.0, 0.0) if draw is None else (draw.N, draw.seed)
+    chance = Chance(jnp.asarray(N), jnp.asarray(seed), first)
+    return follow(start, protocol, clock, chance, g, accuracy, varied)
 
 
 def measure(
-    experiment: Experiment, teachers: Array, clock: Clock, trajectory: Trajectory
+    experiment: Experiment,
+    start: OrderParameters,
+    teachers: Array,
+    clock: Clock,
+    trajectory: Trajectory,
+    accuracy: Accuracy,
 ) -> Solution:
     """The solution that `trajectory`, which is in the teachers' basis, stands for."""
-    saved, ends, status, steps = trajectory
+    _, entered, ends, (status, steps, doubts) = trajectory
+    saved = shown(trajectory, clock)
     g = activation_of(experiment.activation)
 
     @jax.vmap
@@ -186,20 +221,25 @@ def measure(
         return jax.vmap(on_task)(lessons(teachers, state.v))
 
     count = len(clock.tau)
-    both = errors(jax.tree.map(lambda *x: jnp.concatenate(x), saved, ends))
+    start = jax.tree.map(lambda x: x[None], start)
+    both = errors(jax.tree.map(lambda *x: jnp.concatenate(x), saved, ends, start))
     saved = jax.vmap(lambda state: mix_rows(state, teachers, state.K + state.rank))(
         saved
     )
-    values = measures(both[:count], both[count:], experiment.stages, clock)
+    values = measures(both[:count], both[count:-1], both[-1], experiment.stages, clock)
 
     status = jnp.where(clock.valid, first_failure(status), int(Status.INVALID))
     # An invalid teacher that no stage shows is seen only here.
     unseen = (status == int(Status.OK)) & ~jnp.isfinite(both).all()
     status = jnp.where(unseen, int(Status.INVALID), status)
+    entered, ends = jax.lax.stop_gradient((entered, ends))
+    doubts = combined(doubts) | idle_adapter(experiment.stages, ends)
+    doubts |= tiny_start(entered, ends, accuracy)
     return Solution(
         **nan_unless(status == int(Status.OK), state_fields(saved) | values),
         tau=clock.tau,
         stage_end=stage_ends(experiment.stages),
         status=status,
+        doubts=jnp.where(status == int(Status.OK), doubts, 0),
         steps=steps.sum(),
     )

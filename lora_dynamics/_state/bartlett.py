@@ -9,14 +9,23 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
+from .threefry import threefry
+
 _TRIES = 7
 _PER_LENGTH = 3 * _TRIES
 
 
 def normals(key: PRNGKeyArray, count: int) -> Float[Array, " count"]:
     """Standard normals. Asking for more leaves the first ones as they were."""
-    with jax.threefry_partitionable(True):
-        return jax.random.normal(key, (count,))
+    if jnp.result_type(float) == jnp.float64:
+        with jax.threefry_partitionable(True):
+            return jax.random.normal(key, (count,))
+    # In float32 JAX would use other bits. These are the leading ones of the float64 draw.
+    position = jnp.arange(count, dtype="uint32")
+    k0, k1 = jax.random.key_data(key)
+    bits, _ = threefry(k0, k1, jnp.zeros_like(position), position)
+    tail = (jnp.minimum(bits, ~bits).astype(float) + 0.5) * 2.0**-32
+    return jnp.where(bits < ~bits, 1.0, -1.0) * jax.scipy.special.ndtri(tail)
 
 
 def normals_needed(count: int, known: int) -> int:
@@ -49,8 +58,11 @@ def chi_squared(pool: Float[Array, "3 tries n"], dof: Array) -> Float[Array, " n
     x, first, second = pool
     log_uniform = -(first**2 + second**2) / 2
     d = dof[None] / 2 - 1 / 3
-    v = (1 + x / jnp.sqrt(9 * d)) ** 3
-    accepted = (v > 0) & (log_uniform < x**2 / 2 + d * (1 - v + jnp.log(jnp.abs(v))))
+    t = x / jnp.sqrt(9 * d)
+    v = (1 + t) ** 3
+    # Their x²/2 + d(1 − v + log v), in a form that float32 can take at a large d.
+    level = 3 * d * (jnp.log1p(jnp.maximum(t, -0.999)) - t + t**2 / 2 - t**3 / 3)
+    accepted = (v > 0) & (log_uniform < level)
     chosen = jnp.ones_like(dof)
     for candidate, accept in zip(v, accepted, strict=True):
         chosen = jnp.where(accept, candidate, chosen)

@@ -1,5 +1,6 @@
 """Adaptive integration of one ODE, with failure as a status."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
@@ -13,15 +14,21 @@ from .._status import GROWTH_LIMIT, Status
 from .._xla.one_kernel import one_kernel
 from .._xla.unchecked import unchecked
 from . import replay
+from .controller import Controller
 from .replay import STEPS_PER_BLOCK, Problem, Tape
 from .steps import SOLVER, Field
 from .two_way import two_way
+
+Bound = Callable[[Array, Array, Array, Array, "Accuracy", Array], Array]
+"""The longest step from (t, y, args), given y₀ and whether a derivative depends on it."""
 
 
 class Accuracy(eqx.Module):
     rtol: Array
     atol: Array
     max_steps: int = eqx.field(static=True)
+    stop: Float[Array, " flags"]
+    """Those of a `Stop`."""
 
 
 class Outcome(NamedTuple):
@@ -34,30 +41,32 @@ def integrate(
     field: Field,
     problem: Problem,
     accuracy: Accuracy,
-    longest_step: Array,
+    longest_step: Bound,
     varied: Array,
+    knots: Float[Array, " edge"] | None = None,
 ) -> Outcome:
     """Solve `problem`. If that fails, the saved states are finite and meaningless.
 
     Its times must be in order. Where `varied` is 0, no derivative depends on this
-    solve, and none is computed.
+    solve, and none is computed. The field may jump at `knots`, which stand still.
     """
 
     def run(inputs: tuple, taped: bool) -> tuple[Outcome, Tape | None]:
-        return one_kernel(unchecked(partial(_solve, field, taped=taped)))(*inputs)
+        solve = partial(_solve, field, longest_step, taped=taped)
+        return one_kernel(unchecked(solve))(*inputs)
 
     def push(inputs: tuple, tape: Tape, change: tuple) -> Outcome:
-        saved = replay.push(field, inputs[0], tape, change[0])
+        saved = replay.push(field, inputs[0], tape, change[0], inputs[1].stop)
         return Outcome(saved, jnp.zeros(()), jnp.zeros(()))
 
     def pull(inputs: tuple, tape: Tape, weights: Outcome) -> tuple:
-        gradient = replay.pull(field, inputs[0], tape, weights.saved)
+        gradient = replay.pull(field, inputs[0], tape, weights.saved, inputs[1].stop)
         # A failed solve replays nothing, and must still pass on a NaN weight.
         taint = 0 * jnp.sum(weights.saved)
         gradient = jax.tree.map(lambda leaf: leaf + taint, gradient)
         return gradient, *jax.tree.map(jnp.zeros_like, inputs[1:])
 
-    inputs = jax.tree.map(_strong, (problem, accuracy, longest_step, varied))
+    inputs = jax.tree.map(_strong, (problem, accuracy, varied, knots))
     saved, status, steps = two_way(run, push, pull)(inputs)
     return Outcome(saved, status.astype(int), steps.astype(int))
 
@@ -68,18 +77,27 @@ def _strong(leaf: Array) -> Array:
 
 def _solve(
     field: Field,
+    longest_step: Bound,
     problem: Problem,
     accuracy: Accuracy,
-    longest_step: Array,
     varied: Array,
+    knots: Array | None,
     taped: bool,
 ) -> tuple[Outcome, Tape | None]:
-    settings = jnp.stack([accuracy.rtol, accuracy.atol, longest_step])
+    settings = jnp.stack([accuracy.rtol, accuracy.atol])
     valid = jnp.isfinite(jnp.concatenate([*problem, settings])).all()
     problem = Problem(*(jnp.where(valid, part, 0) for part in problem))
-    rtol, atol, longest_step = jax.lax.stop_gradient(jnp.where(valid, settings, 1))
+    rtol, atol = jax.lax.stop_gradient(jnp.where(valid, settings, 1))
     limit = GROWTH_LIMIT**2 * (1 + problem.y0 @ problem.y0)
 
+    def longest(t: Array, y: Array, args: Array) -> Array:
+        here = t, y, args, problem.y0, accuracy, taped & (varied > 0)
+        return jnp.where(valid, longest_step(*jax.lax.stop_gradient(here)), 1)
+
+    by_error = diffrax.PIDController(
+        rtol, atol, pcoeff=0.2, icoeff=0.5, norm=lambda e: jnp.sqrt(e @ e / e.size)
+    )
+    knots = jax.lax.stop_gradient(knots)
     saves = [diffrax.SubSaveAt(ts=problem.times)]
     if taped:
         saves += [
@@ -91,18 +109,11 @@ def _solve(
         SOLVER,
         t0=0.0,
         t1=1.0,
-        dt0=longest_step / 8,
+        dt0=1.0,
         y0=problem.y0,
         args=problem.args,
         saveat=diffrax.SaveAt(subs=saves),
-        stepsize_controller=diffrax.PIDController(
-            rtol,
-            atol,
-            pcoeff=0.2,
-            icoeff=0.5,
-            dtmax=longest_step,
-            norm=lambda e: jnp.sqrt(e @ e / e.size),
-        ),
+        stepsize_controller=Controller(by_error, longest, knots, accuracy.stop),
         event=diffrax.Event(lambda t, y, args, **_: y @ y > limit),
         adjoint=diffrax.ForwardMode(),
         max_steps=accuracy.max_steps,

@@ -14,9 +14,10 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from .._xla.one_kernel import one_kernel
+from .controller import stop_requested
 from .steps import SOLVER, TERMS, Field, Steps, backwards, forwards
 
-STEPS_PER_BLOCK = 32
+STEPS_PER_BLOCK = 64
 
 # The terms of one step, and the first two of the next.
 _WINDOW = TERMS + 2
@@ -52,7 +53,9 @@ class _Block(NamedTuple):
         return lax.dynamic_slice_in_dim(rows, self.rows[time], _WINDOW)
 
 
-def push(field: Field, problem: Problem, tape: Tape, change: Problem) -> Array:
+def push(
+    field: Field, problem: Problem, tape: Tape, change: Problem, stop: Array
+) -> Array:
     """The change in the saved states that a change in the problem makes."""
     places = _places(tape, problem.times)
     weights = jax.jvp(
@@ -74,13 +77,15 @@ def push(field: Field, problem: Problem, tape: Tape, change: Problem) -> Array:
 
     def visit(index: Array, carry: tuple) -> tuple:
         args = problem.args, change.args
-        return advance(_block(tape, places, index), args, weights, carry)
+        return advance(_block(tape, places, index, stop), args, weights, carry)
 
     zeros = jnp.zeros((len(problem.times), len(problem.y0)))
     return lax.fori_loop(0, _count_blocks(tape), visit, (change.y0, zeros))[1]
 
 
-def pull(field: Field, problem: Problem, tape: Tape, cotangent: Array) -> Problem:
+def pull(
+    field: Field, problem: Problem, tape: Tape, cotangent: Array, stop: Array
+) -> Problem:
     """The gradient of the saved states, summed with `cotangent`."""
     places, blocks = _places(tape, problem.times), _count_blocks(tape)
     weights, to_times = jax.vjp(partial(_weights, tape, places), problem.times)
@@ -106,7 +111,7 @@ def pull(field: Field, problem: Problem, tape: Tape, cotangent: Array) -> Proble
 
     def visit(done: Array, carry: tuple) -> tuple:
         fixed = problem.args, weights, cotangent
-        return retreat(_block(tape, places, blocks - 1 - done), fixed, carry)
+        return retreat(_block(tape, places, blocks - 1 - done, stop), fixed, carry)
 
     zeros = jax.tree.map(jnp.zeros_like, (problem.y0, weights, problem.args))
     by_y, by_weights, by_args = lax.fori_loop(0, blocks, visit, zeros)
@@ -117,9 +122,12 @@ def _count_blocks(tape: Tape) -> Array:
     return -(-tape.steps.astype(int) // STEPS_PER_BLOCK)
 
 
-def _block(tape: Tape, places: Int[Array, " time"], index: Array) -> _Block:
+def _block(
+    tape: Tape, places: Int[Array, " time"], index: Array, stop: Array
+) -> _Block:
     first, own = index * STEPS_PER_BLOCK, jnp.arange(STEPS_PER_BLOCK + 1)
     count = jnp.minimum(tape.steps.astype(int) - first, STEPS_PER_BLOCK)
+    count = jnp.where(stop_requested(stop, index), 0, count)
     starts, ends = (tape.times[first + jnp.minimum(own + x, count)] for x in (0, 1))
     times = jnp.sum(places < first), jnp.sum(places < first + count)
     steps = Steps(starts, ends - starts, count)

@@ -1,0 +1,1 @@
+"""Users' functions, known by what they compute and not by which objects they are."""
