@@ -44,7 +44,7 @@ MOST_BREAKS = 2048
 
 
 class Doubt(enum.IntFlag):
-    """The bits of a result's `doubts`: why a run that succeeded may still mislead."""
+    """The bits of a result's `doubts`: why a run may mislead, even if it succeeded."""
 
     MANY_BREAKS = 1
     TIED_JUMPS = 2
@@ -72,7 +72,7 @@ _DOUBTS = {
         "beta, and start one factor from random numbers."
     ),
     Doubt.TINY_START: (
-        "The start is so small that rounding may have decided when the units part ways, "
-        "and no tolerance mends that. Raise init_std."
+        "The start is so small that atol or rounding may have decided when the units "
+        "learn and part ways. Lower atol, and if this warning stays, raise init_std."
     ),
 }

@@ -92,3 +92,12 @@ def test_float32_says_so_and_solves():
     dtype, error = done.stdout.split()
     assert dtype == "float32"
     assert float(error) == pytest.approx(1 / 6, rel=1e-3)
+
+
+@pytest.mark.slow
+def test_a_stiff_problem_and_saturated_units_solve_at_the_defaults():
+    assert ld.solve(ld.LoRAParams(K=3, beta=32)).ok
+    heads = ld.LoRAParams(K=3, head_std=30)
+    found, wanted = ld.solve(heads), ld.solve(heads, rtol=1e-10)
+    assert found.steps < 2000
+    np.testing.assert_allclose(found.error, wanted.error, 1e-4)

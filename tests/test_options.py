@@ -1,6 +1,6 @@
 """Replay, consolidation, mini-batches, adapter decay, learnt β, schedules and sequences."""
 
-from functools import cache, partial
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +15,6 @@ from lora_dynamics._solution.solve import checked_accuracy, solve_checked
 SIMILARITY = [[1, 0.6, 0.2], [0.6, 1, -0.3], [0.2, -0.3, 1]]
 
 
-@cache  # A new function of time would compile anew.
 def each_option_in_a_stage_of_its_own():
     teachers = ld.Teachers.many([2, 1, 2], SIMILARITY, v=[[1, 0.5], [-1.5], [0.7, 1]])
     draw = ld.Draw(3, teachers, 2, "random_D", N=2000, init_std=0.7)
@@ -100,6 +99,40 @@ def test_mini_batches_lower_the_noise_floor():
 def test_the_student_settles_between_the_teachers(option, share_of_A):
     R = share_of_A + (1 - share_of_A) * V
     assert perceptron(**option).R[-1, 0, 0] == pytest.approx(R, rel=1e-8)
+
+
+def test_the_slope_at_a_fixed_point_that_consolidation_makes_stiff():
+    """Nothing moves, so only the bound on the step keeps the derivative stable."""
+
+    def overlap(v):
+        start = ld.OrderParameters.from_blocks(Q=[[1]], R=[[1]], h=[[1]], v=[[v]])
+        stage = ld.Stage(10, eta_J=0.5, consolidation=99)
+        return ld.solve(ld.Experiment(start, [stage], "linear")).R[-1, 0, 0]
+
+    assert jax.grad(overlap)(1.0) == pytest.approx(1 / (1 + 99), rel=1e-5)
+
+
+def test_consolidation_pulls_as_its_penalty_says_while_beta_moves():
+    """With no heads the inputs play no part, and SGD is plain descent on the penalty."""
+    N, steps, strengths = 20, 60, np.array([2.0, 0.5])
+    rng = np.random.default_rng(0)
+    J, A, D, B = (rng.normal(size=shape) for shape in [(2, N), (1, N), (2, 1), (1, N)])
+    start = ld.OrderParameters.from_weights(J=J, A=A, D=D, teachers=[B], h=[[0, 0]])
+    rates = {"eta_J": 0.3, "eta_A": 0.2, "eta_D": 0.1}
+    stage = ld.Stage(3, beta=ld.Curve([0.5, 2]), consolidation=strengths, **rates)
+    run = ld.simulate(ld.Experiment(start, [stage], "linear"), N=N, times=[3])
+
+    anchors = J + 0.5 * D @ A
+    for beta in np.linspace(0.5, 2, steps, endpoint=False):
+        pull = strengths[:, None] * (J + beta * D @ A - anchors) / N
+        J, A, D = (
+            J - 0.3 * pull,
+            A - 0.2 * beta * D.T @ pull,
+            D - 0.1 * beta * pull @ A.T / N,
+        )
+    W = np.vstack([J, A, B])
+    np.testing.assert_allclose(run.gram[0, 0], W @ W.T / N, atol=1e-12)
+    np.testing.assert_allclose(run.D[0, 0], D, atol=1e-12)
 
 
 def test_a_scheduled_rate_acts_through_its_integral():

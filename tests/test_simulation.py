@@ -248,3 +248,19 @@ def test_misuse_is_explained():
         runs.distance(theory(runs.state(), times=TIMES / 2))
     with pytest.raises(TypeError, match="cannot run under jit"):
         jax.grad(lambda beta: simulate(SMALL.replace(beta=beta)).error.sum())(1.0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("engine", ["reduced", "dense"])
+def test_strict_promotion_changes_nothing(engine):
+    options = {"replay": 0.2, "consolidation": 0.1, "batch_size": 2, "eta_beta": 0.1}
+    params = ld.LoRAParams(
+        K=2, M=1, N=30, init_std=0.3, beta=ld.Curve([1, 2]), **options
+    )
+    params = params.replace(source_duration=1, target_duration=1, eta_h=lambda t: t / 2)
+    teachers = ld.Teachers.many(1, np.eye(3))
+    experiment = ld.sequence(params, teachers, [0, 1, 2], adapter="merge")
+    wanted = ld.simulate(experiment, engine=engine, times=[1, 3])
+    with jax.numpy_dtype_promotion("strict"):
+        found = ld.simulate(experiment, engine=engine, times=[1, 3])
+    np.testing.assert_allclose(found.error, wanted.error, 1e-12)

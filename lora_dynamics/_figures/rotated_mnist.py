@@ -59,7 +59,7 @@ def against_memory(measure: Any, memories: list[int], seed: int) -> list[list[An
 
 def plot_methods(ax: Any, values: xarray.DataArray, label: str) -> None:
     values = values if "seed" in values.dims else values.expand_dims("seed")
-    mean, spread = values.mean("seed"), values.std("seed")
+    mean, spread = values.mean("seed"), values.std("seed", ddof=1)
     ax.axhline(mean[0, 0].item(), color="black", linestyle=":", label="no memory")
     for i, name in enumerate(METHODS.values()):
         look = {"color": style.colour(i), "marker": style.marker(i)}

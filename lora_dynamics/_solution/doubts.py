@@ -40,11 +40,12 @@ def idle_adapter(
 
 
 def tiny_start(
-    entered: OrderParameters, ends: OrderParameters, accuracy: Accuracy
+    entered: OrderParameters, ends: OrderParameters, accuracy: Accuracy, ok: Array
 ) -> Int[Array, ""]:
     """Whether a row grows from a size that the tolerance or rounding cannot resolve."""
     size = _sizes(entered)
-    reached = jax.lax.cummax(_sizes(ends), reverse=True)
+    # Rounding can give like units a negative distance, whose growth fails the solve.
+    reached = jnp.where(ok, jax.lax.cummax(_sizes(ends), reverse=True), 1)
     unresolved = accuracy.atol > 20 * jnp.maximum(accuracy.rtol, 1e-6) * size
 
     h = jnp.abs(entered.h)

@@ -93,7 +93,8 @@ def simulate(
     require_room(experiment, engines[0], runs, count_times(times, experiment))
 
     # GPUs would otherwise round the float32 products to ten bits.
-    with jax.default_matmul_precision("highest"):
+    precision = jax.default_matmul_precision("highest")
+    with precision, jax.numpy_dtype_promotion("standard"):
         result = _run(experiment, engines, times, seed, runs, independent, progress)
     if failed := np.count_nonzero(result.status):
         message = f"{failed} of {runs} runs failed. {result.message}"

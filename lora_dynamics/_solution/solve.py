@@ -88,7 +88,8 @@ def solve(
     if status != Status.OK:
         model.experiment()  # Names a bad value that `jax.tree.map` has put in.
         warnings.warn(solution.message, RuntimeWarning, stacklevel=2)
-    warn_of(np.asarray(solution.doubts), stacklevel=2)
+    else:
+        warn_of(np.asarray(solution.doubts), stacklevel=2)
     return solution
 
 
@@ -234,12 +235,13 @@ def measure(
     status = jnp.where(unseen, int(Status.INVALID), status)
     entered, ends = jax.lax.stop_gradient((entered, ends))
     doubts = combined(doubts) | idle_adapter(experiment.stages, ends)
-    doubts |= tiny_start(entered, ends, accuracy)
+    ok = status == int(Status.OK)
+    doubts = jnp.where(ok, doubts, 0) | tiny_start(entered, ends, accuracy, ok)
     return Solution(
-        **nan_unless(status == int(Status.OK), state_fields(saved) | values),
+        **nan_unless(ok, state_fields(saved) | values),
         tau=clock.tau,
         stage_end=stage_ends(experiment.stages),
         status=status,
-        doubts=jnp.where(status == int(Status.OK), doubts, 0),
+        doubts=doubts,
         steps=steps.sum(),
     )

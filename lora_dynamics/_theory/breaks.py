@@ -147,7 +147,7 @@ def _follow(
         shift -= (value - stop_gradient(value)) / jnp.where(moves, slopes[cause], 1)
 
     speeds = _drifts(still, before) / slopes
-    apart = ~jnp.isclose(speeds, speeds[cause], rtol=1e-3, atol=0)
+    apart = jnp.abs(speeds - speeds[cause]) > 1e-3 * jnp.abs(speeds[cause])
     return time + shift, moves, (apart & (urgency == int(Kind.JUMP))).any()
 
 

@@ -9,6 +9,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
+# It is given one number, the error as a multiple of what is allowed.
+_BY_ERROR = diffrax.PIDController(0, 1, pcoeff=0.2, icoeff=0.5, norm=jnp.abs)
+
 
 class Controller(diffrax.AbstractStepSizeController):
     """At a knot the vector field may jump, so the next step is a few roundings long.
@@ -17,7 +20,7 @@ class Controller(diffrax.AbstractStepSizeController):
     slope from the far side. The steps thus stay a plain chain, which can be replayed.
     """
 
-    by_error: diffrax.PIDController
+    judge: Callable[[Array, Array, Array], Array] = eqx.field(static=True)
     longest: Callable[[Array, Array, Array], Array] = eqx.field(static=True)
     knots: Float[Array, " edge"] | None
     stop: Float[Array, " flags"]
@@ -29,15 +32,16 @@ class Controller(diffrax.AbstractStepSizeController):
         self, terms: Any, t0: Any, t1: Any, y0: Any, dt0: Any, args: Any, *rest: Any
     ) -> tuple[Array, Any]:
         wanted = self.longest(t0, y0, args) / 8
-        _, memory = self.by_error.init(terms, t0, t1, y0, wanted, args, *rest)
+        _, memory = _BY_ERROR.init(terms, t0, t1, y0, wanted, args, *rest)
         return self._end(t0, wanted), (memory, wanted, jnp.zeros((), "int32"))
 
     def adapt_step_size(  # pyright: ignore[reportIncompatibleMethodOverride]
         self, t0: Any, t1: Any, y0: Any, y1: Any, args: Any, *rest: Any
     ) -> tuple:
         error, order, (memory, wanted, steps) = rest
-        keep, _, proposed, _, learnt, result = self.by_error.adapt_step_size(
-            jnp.zeros_like(t0), t1 - t0, y0, y1, args, error, order, memory
+        error, zero = self.judge(*jax.lax.stop_gradient((y0, y1, error))), 0 * t0
+        keep, _, proposed, _, learnt, result = _BY_ERROR.adapt_step_size(
+            zero, t1 - t0, zero, zero, args, error, order, memory
         )
         # It was shown the step as from 0, since a short one would be lost in rounding.
         proposed -= jnp.where(keep, t1 - t0, 0)

@@ -79,12 +79,15 @@ def flow(
         rate = fastest_rate(jax.tree.map(jnp.minimum, *pair), rule)
         return longest_step(rate * rule.duration, state.K, *settings)  # pyright: ignore[reportArgumentType]
 
+    def Q(y: Array) -> Array:
+        return still.replace(**unravel(y)).Q
+
     def saved(fraction: Array, y: Array) -> OrderParameters:
         state = state_of(y, still, rule.at(fraction))
         return without_anchors(state) if anchored else state
 
     times = fractions if pieces is None else pieces.solver_times(fractions)
     problem, knots = Problem(y0, times, args), pieces and pieces.knots
-    outcome = integrate(field, problem, accuracy, longest, varied, knots)
+    outcome = integrate(field, problem, accuracy, longest, varied, knots, Q)
     report = Report(outcome.status, outcome.steps, breaks.doubts)
     return jax.vmap(saved)(fractions, outcome.saved), report

@@ -16,6 +16,7 @@ from .._xla.unchecked import unchecked
 from . import replay
 from .controller import Controller
 from .replay import STEPS_PER_BLOCK, Problem, Tape
+from .step_error import Units, step_error
 from .steps import SOLVER, Field
 from .two_way import two_way
 
@@ -44,6 +45,7 @@ def integrate(
     longest_step: Bound,
     varied: Array,
     knots: Float[Array, " edge"] | None = None,
+    Q: Units | None = None,
 ) -> Outcome:
     """Solve `problem`. If that fails, the saved states are finite and meaningless.
 
@@ -52,7 +54,7 @@ def integrate(
     """
 
     def run(inputs: tuple, taped: bool) -> tuple[Outcome, Tape | None]:
-        solve = partial(_solve, field, longest_step, taped=taped)
+        solve = partial(_solve, field, longest_step, Q, taped=taped)
         return one_kernel(unchecked(solve))(*inputs)
 
     def push(inputs: tuple, tape: Tape, change: tuple) -> Outcome:
@@ -78,6 +80,7 @@ def _strong(leaf: Array) -> Array:
 def _solve(
     field: Field,
     longest_step: Bound,
+    Q: Units | None,
     problem: Problem,
     accuracy: Accuracy,
     varied: Array,
@@ -94,9 +97,7 @@ def _solve(
         here = t, y, args, problem.y0, accuracy, taped & (varied > 0)
         return jnp.where(valid, longest_step(*jax.lax.stop_gradient(here)), 1)
 
-    by_error = diffrax.PIDController(
-        rtol, atol, pcoeff=0.2, icoeff=0.5, norm=lambda e: jnp.sqrt(e @ e / e.size)
-    )
+    judge = partial(step_error, rtol=rtol, atol=atol, Q=Q)
     knots = jax.lax.stop_gradient(knots)
     saves = [diffrax.SubSaveAt(ts=problem.times)]
     if taped:
@@ -113,7 +114,7 @@ def _solve(
         y0=problem.y0,
         args=problem.args,
         saveat=diffrax.SaveAt(subs=saves),
-        stepsize_controller=Controller(by_error, longest, knots, accuracy.stop),
+        stepsize_controller=Controller(judge, longest, knots, accuracy.stop),
         event=diffrax.Event(lambda t, y, args, **_: y @ y > limit),
         adjoint=diffrax.ForwardMode(),
         max_steps=accuracy.max_steps,

@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array
 
 _CALLS = (
@@ -68,10 +69,10 @@ def _every_branch(branches: Any, chosen: Array, *inputs: Any) -> list[Any]:
     def run(index: int, branch: Any) -> list[Any]:
         def guarded(x: Any) -> Any:
             """A branch that is not taken may have NaN slopes, which must stop here."""
-            real = jnp.issubdtype(jnp.result_type(x), jnp.floating)
-            return (
-                jnp.where(chosen == index, x, jax.lax.stop_gradient(x)) if real else x
-            )
+            if not jnp.issubdtype(jnp.result_type(x), jnp.floating):
+                return x
+            taken = jax.lax.eq(chosen, np.array(index, chosen.dtype))
+            return jax.lax.select(taken, x, jax.lax.stop_gradient(x))
 
         return flattened(branch, *map(guarded, inputs))
 

@@ -13,7 +13,7 @@ import lora_dynamics as ld
 
 PACKAGE = Path(ld.__file__).parent
 TIGHT = {"rtol": 1e-9, "atol": 1e-18}
-_NEVER_NAN = "tau", "stage_end", "status", "steps", "weights"
+_NEVER_NAN = "tau", "stage_end", "status", "doubts", "steps", "weights"
 
 
 def require(condition, complaint):
@@ -70,18 +70,30 @@ def gap(got, wanted):
 
 
 def places(experiment, tau, given):
-    """The stage of each save time, and the fraction of it that has passed."""
-    if not given:
-        count = len(experiment.stages)
-        return [(0, 0.0)] + [
-            (i, (k + 1) / 100) for i in range(count) for k in range(100)
-        ]
+    """The stage that each save time shows, and the fraction of it that has passed."""
     durations = np.array([stage.duration for stage in experiment.stages])
-    ends = np.cumsum(durations)
-    stages = np.searchsorted(ends, tau * (1 - 16 * np.finfo(float).eps))
-    passed = tau - np.append(0, ends)[stages]
-    fractions = passed / np.where(durations > 0, durations, 1)[stages]
-    return list(zip(stages, np.clip(fractions, 0, 1), strict=True))
+    ends, count = np.cumsum(durations), len(durations)
+    if given:
+        rounding = 1 - 16 * np.finfo(float).eps
+        stages = np.searchsorted(ends, tau * rounding)
+        passed = tau - np.append(0, ends)[stages]
+        fractions = np.clip(
+            passed / np.where(durations > 0, durations, 1)[stages], 0, 1
+        )
+        rows = zip(stages, fractions, tau >= ends[stages] * rounding, strict=True)
+    else:
+        rows = [(0, 0)] + [(i, k + 1) for i in range(count) for k in range(100)]
+        rows = [
+            (i, k / 100, ends[-1] > 0 and (k == 100 or not durations[i]))
+            for i, k in rows
+        ]
+
+    def after_instants(stage, fraction, at_end):
+        while at_end and stage + 1 < count and not durations[stage + 1]:
+            stage += 1
+        return stage, 1.0 if at_end and not durations[stage] else fraction
+
+    return [after_instants(*row) for row in rows]
 
 
 def require_invariants(result, experiment, where, slack):

@@ -188,7 +188,7 @@ class Family(NamedTuple):
 # The sizes of the tests of sweeps and of the command, whose compiled code it shares.
 SMALL = {"K": 2, "M": 1, "rank": 1, "activation": "linear"}
 FAMILIES = {
-    "small": Family(partial(lora, **SMALL), 2**14),
+    "small": Family(partial(lora, **SMALL), 2**16),
     "lora": Family(partial(lora, K=4, M=2, rank=1), default_times=True),
     "rank above K": Family(partial(lora, K=1, M=2, rank=3, adapter_init="random_D")),
     "M above K": Family(partial(lora, K=2, M=4, rank=1, method="full")),

@@ -97,8 +97,8 @@ def setting(stage, name, fraction, off=0.0):
         while len(points) > 1:  # De Casteljau's construction
             points = (1 - fraction) * points[:-1] + fraction * points[1:]
         return points[0]
-    if hasattr(value, "function"):
-        return float(value.function(fraction * float(stage.duration)))
+    if hasattr(value, "formula"):  # The user's own function, and not its trace.
+        return float(value.formula.function(fraction * float(stage.duration)))
     return off if value is None else np.asarray(value)
 
 

@@ -38,7 +38,7 @@ def attempt(name, trial, case, seed):
         return trial(chance)
     except (ValueError, TypeError) as error:
         # Extreme values may be too large to square, or no start for a descent.
-        if not chance.wildness or not valid.EXCUSES.search(str(error)):
+        if not chance.wildness or not valid.OUT_OF_REACH.search(str(error)):
             raise
         require_own(error)
         return valid.REFUSED

@@ -24,11 +24,14 @@ from models import FAMILIES, SMALL, lora_keywords
 
 import lora_dynamics as ld
 from lora_dynamics._command.main import main
+from lora_dynamics._experiment.experiment import initial_state
+from lora_dynamics._state.order_parameters import mix_rows
+from lora_dynamics._status import Doubt
 
-RIGHT, SENSITIVE = "right", "right only at a tighter tolerance"
+RIGHT, WARNED = "right", "holds its invariants, and warns of its tiny start"
 PLAUSIBLE = "holds its invariants, with no oracle"
 REFUSED = "refused, with a clear error"
-EXCUSES = re.compile("overlaps of J|start that can be solved|finite at the start")
+OUT_OF_REACH = re.compile("overlaps of J|start that can be solved|finite at the start")
 
 
 def flagged(status):
@@ -52,48 +55,71 @@ def solve(c, name):
     run = partial(solved, model, times=times, max_steps=family.max_steps)
     solution = run()
     if not solution.ok:
-        _require_a_reason_to_fail(model, family, times, solution.status)
+        _require_a_reason_to_fail(experiment, solution)
         return flagged(solution.status)
 
     where = places(experiment, solution.tau, times is not None)
     require_invariants(solution, experiment, where, slack=1e-3)
-    tight = run(**TIGHT)
-    if not tight.ok:
-        return PLAUSIBLE
-    off = gap(solution, tight)
+    return _judged(experiment, where, solution, run(**TIGHT))
+
+
+def _judged(experiment, where, solution, tight):
+    """Unless it warns, a solve is good to 1e-3, and a tight one to 1e-6."""
     try:
-        flows = oracle.integrate(experiment, _start(experiment, solution))
+        flows = oracle.integrate(experiment, _start(experiment))
+        states = [flows[stage](fraction) for stage, fraction in where]
+        truth = oracle.State(*map(np.array, zip(*states, strict=True)))
     except oracle.GaveUp:
-        return PLAUSIBLE if off < 1e-3 else SENSITIVE
-    states = [flows[stage](fraction) for stage, fraction in where]
-    apart = gap(tight, oracle.State(*map(np.array, zip(*states, strict=True))))
-    require(apart < max(1e-6, off), f"{apart:.2g} away from SciPy")
-    return RIGHT if off < 1e-3 else SENSITIVE
+        truth = None
+    if truth and tight.ok and not tight.doubts & Doubt.TINY_START:
+        require(
+            (apart := gap(tight, truth)) < 1e-6, f"{apart:.2g} from SciPy, if tight"
+        )
+    if solution.doubts & Doubt.TINY_START:
+        return WARNED
+    if truth or tight.ok:
+        require((apart := gap(solution, truth or tight)) < 1e-3, f"off by {apart:.2g}")
+    return RIGHT if truth else PLAUSIBLE
 
 
-def _start(experiment, solution):
-    if isinstance(experiment.start, ld.Draw):
-        return oracle.State.of(solution, 0)
-    return oracle.State.of(experiment.start)
+def solve_with_jumps(c):
+    """A function that jumps twice, against SciPy on the same cut into three stages."""
+    whole = FAMILIES["perceptron"].build(c)
+    (stage,), rates = whole.stages, np.array([c.rate() for _ in range(3)])
+    first = c.rng.uniform(0, 0.9)
+    cuts = np.array([0, first, first + 10 ** c.rng.uniform(-6, -1), 1]) * stage.duration
+
+    def rate(tau):
+        return jax.numpy.select([tau < cuts[1], tau < cuts[2]], [*rates[:2]], rates[2])
+
+    model = whole.replace(stages=[stage.replace(eta_J=rate)])
+    parts = zip(np.diff(cuts), rates, strict=True)
+    cut = whole.replace(stages=[stage.replace(duration=x, eta_J=y) for x, y in parts])
+    run = partial(solved, model, times=cuts[1:], max_steps=1000)
+    if not (solution := run()).ok:
+        _require_a_reason_to_fail(cut, solution)
+        return flagged(solution.status)
+    return _judged(cut, [(i, 1.0) for i in range(3)], solution, run(**TIGHT))
 
 
-def _require_a_reason_to_fail(model, family, times, status):
-    """A failure is a fault if the values are moderate and SciPy needs few steps."""
-    experiment = model.experiment()
-    if status == ld.Status.INVALID:
+@jax.jit
+def _initial(start):
+    state, teachers = initial_state(start)
+    return mix_rows(state, teachers, state.K + state.rank)
+
+
+def _start(experiment):
+    return oracle.State.of(_initial(experiment.start))
+
+
+def _require_a_reason_to_fail(experiment, solution):
+    """A failure is a fault if SciPy needs few steps."""
+    if solution.status == ld.Status.INVALID:
         require(_largest(experiment) > 1e100, "valid input is called invalid")
-    instant = experiment.replace(
-        stages=[stage.replace(duration=0) for stage in experiment.stages]
-    )
-    times = None if times is None else 0 * times
-    begun = solved(instant, times=times, max_steps=family.max_steps)
-    if begun.ok:
-        with contextlib.suppress(oracle.GaveUp):
-            start = _start(experiment, begun)
-            oracle.integrate(experiment, start, budget=300, rtol=1e-10)
-            # The solver's bound on its step shrinks as the rates and Φ grow.
-            largest = _largest((experiment.stages, begun.Phi))
-            require(largest > 100, "it failed, and SciPy does not")
+        return
+    with contextlib.suppress(oracle.GaveUp):
+        oracle.integrate(experiment, _start(experiment), budget=300, rtol=1e-10)
+        require(False, f"{flagged(solution.status)}, and SciPy solves it")
 
 
 def _largest(tree):
@@ -208,10 +234,7 @@ def batch(c, spoilt=None):
 
 
 def _agreement(error, status, alone):
-    if bool(status) != bool(alone.status):
-        # Rounding decides whether a solve near its last step gets through.
-        require(alone.steps > 900, f"status {status}, and {alone.status} on its own")
-        return SENSITIVE
+    require(bool(status) == bool(alone.status), f"status {status}, not {alone.status}")
     if status:
         require(np.isnan(error).all(), "a failure that is not NaN")
         return flagged(status)
@@ -316,7 +339,7 @@ def tune_by_command(c):
     flags = _flags(c, keywords | {"weight": weight, "steps": 2})
     code, out, err = run_command("tune", *flags, "--json", "--names", *_TUNED)
     if code:
-        require(c.wildness and EXCUSES.search(err), f"exit status {code}: {err}")
+        require(c.wildness and OUT_OF_REACH.search(err), f"exit status {code}: {err}")
         return REFUSED
     best = json.loads(out)
     again = ld.trade_off(weight)(solved(ld.LoRAParams(**keywords | best["params"])))
@@ -339,9 +362,8 @@ def command(c, job):
     code, out, err = run_command(*words)
     require(code in (0, 1), f"exit status {code}: {err}")
     for line in err.splitlines():
-        require(
-            any(x.message in line for x in ld.Status) or "%|" in line or not line, line
-        )
+        known = any(x.message in line for x in (*ld.Status, *Doubt))
+        require(known or "%|" in line or not line, line)
     if code:
         require(err and not out, "a failure must give a reason and no result")
         return "flagged by the exit status"
@@ -376,6 +398,7 @@ TRIALS = {
         f"simulate: {name}": (partial(simulate, name=name), 2)
         for name in ("options", "curves", "entries")
     },
+    "solve: jumps": (solve_with_jumps, 6),
     "simulate: dense": (partial(simulate, name="rank above K", engine="dense"), 2),
     "simulate: data": (train_on_data, 3),
     "jit and vmap": (batch, 6),
