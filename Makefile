@@ -21,6 +21,7 @@ benchmark: $(READY)
 	$(BIN)/python benchmarks/sweep.py
 	$(BIN)/python benchmarks/simulate.py
 	$(BIN)/python benchmarks/linear.py
+	$(BIN)/python benchmarks/tables.py
 
 $(READY): pyproject.toml
 	$(PYTHON) -m venv .venv

@@ -2,6 +2,7 @@
 
 import gzip
 import io
+import os
 import struct
 
 import numpy as np
@@ -11,6 +12,7 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes, arrays
 
 import lora_dynamics as ld
+from lora_dynamics import _checks
 
 TABLE = np.array([[1.5, -2, 3], [4, 5.25, 6]])
 IDX = struct.pack(">4B2I6h", 0, 0, 0x0B, 2, 2, 3, 1, -2, 3, 400, 5, 6)
@@ -51,6 +53,39 @@ def test_what_numpy_saves_comes_back(load, table, delimiter, pack):
         np.testing.assert_array_equal(load(pack(content)), table, strict=True)
 
 
+@pytest.mark.parametrize("dtype", [">f8", ">i2", ">c8", [("a", ">i4"), ("b", "<f8")]])
+@pytest.mark.parametrize("save", [np.save, np.savez])
+def test_big_endian_arrays_come_back_native(load, save, dtype):
+    stored = np.array([1, 2, 300]).astype(dtype)
+    array = load(saved(save, stored))
+    assert array.dtype.isnative
+    assert array.tolist() == stored.tolist()
+
+
+def test_a_table_may_begin_as_a_zip_archive_does(load):
+    np.testing.assert_array_equal(load("PK,dose\n1.5,2\n"), [[1.5, 2]])
+
+
+@pytest.mark.skipif(not os.path.isdir("/dev/fd"), reason="A pipe has no path here.")
+def test_a_pipe_is_read():
+    source, sink = os.pipe()
+    os.write(sink, gzip.compress(b"1.5,2\n"))
+    os.close(sink)
+    with open(source):
+        assert ld.load_data(f"/dev/fd/{source}").tolist() == [[1.5, 2]]
+
+
+@pytest.mark.parametrize(
+    "content", [b"1," * 2000, gzip.compress(b"1.000000," * 120), b"1," * 200]
+)
+def test_the_limit_holds_for_the_file_its_content_and_its_array(
+    load, monkeypatch, content
+):
+    monkeypatch.setattr(_checks, "MAX_BYTES", 1000)
+    with pytest.raises(ValueError, match="more than the limit"):
+        load(content)
+
+
 def test_idx(load):
     wanted = np.array([[1, -2, 3], [400, 5, 6]], np.int16)
     np.testing.assert_array_equal(load(gzip.compress(IDX)), wanted, strict=True)
@@ -69,9 +104,7 @@ def test_names(load):
         load("y\nabout 5\n2\n", "y")
 
 
-@pytest.mark.parametrize(
-    "text", ['"a" "b"\n"1" 5 6\n', "my a b c\n4 5 6\n", "b\n1,5\n2,5\n"]
-)
+@pytest.mark.parametrize("text", ["a b\n7 5 6\n", "my a b c\n4 5 6\n"])
 def test_names_that_do_not_line_up_with_the_columns_are_refused(load, text):
     with pytest.raises(ValueError, match="the column 'b' is ambiguous"):
         load(text, "b")
@@ -119,10 +152,19 @@ def test_untidy_text_reads_as_clean_text(load, text):
         ("y\nNA\n2\n", "line 2, column 1 has no value"),
         ("y\n#DIV/0!\n2\n", "line 2, column 1 holds '#DIV/0!'"),
         ("a,b\n1,\n2,\n", "line 2, column 2 has no value"),
-        ("0,1\n0.5,2.5\n", "could be a header or data"),
+        ("1;1,5\n2;5.5\n", "line 1, column 2 holds '1,5', whose comma"),
+        ('1,2\n3,"4\n', "a quote on or after line . is never closed"),
+        ("1,2\n3,4\x005\n", "line 2, column 2 holds '4.5'"),
+        (",2,3\n4,5,6\n", "line 1, column 1 has no value.*header=True"),
+        (",a,b\nx,,\ny,1,2\n", "line 2, column 2 has no value"),
+        ('"","a","b"\n"x",NA,NA\n"y",1,2\n', "line 2, column 2 has no value"),
+        ("id,a\nx,1\ny,2\n", "holds 'x'.*If the column is an index"),
+        ("1,2\n" * 40_000 + "3,x\n", "line 40001, column 2 holds 'x'"),
+        ("1," * 40_000 + "1\n" + "1," * 90_000, "line 2 has 90000 values"),
         ("1;1,234\n2;5\n", "decimals or thousands"),
         ("1,2".encode("utf-16"), "UTF-8"),
     ],
+    ids=lambda value: ascii(value[:40]) if isinstance(value, str) else None,
 )
 def test_damage_is_named(load, content, message):
     with pytest.raises(ValueError, match=message):
