@@ -81,3 +81,52 @@ def test_errors_of_one_task_and_one_legend_entry_for_all_runs():
     ]
     with pytest.raises(ValueError, match="task"):
         ld.plot.errors(solution, task=2)
+
+
+def forgetting_against(grid, **options):
+    return ld.plot.against(grid, "similarity", "forgetting", **options)
+
+
+def test_the_band_is_the_sample_standard_deviation():
+    values = ("similarity", "seed"), [[1, 2, 3], [10, 20, 30]]
+    grid = xarray.Dataset({"forgetting": values}, {"similarity": [0, 1]})
+    (band,) = forgetting_against(grid).collections
+    corners = {tuple(each) for each in band.get_paths()[0].vertices}
+    assert corners == {(0, 1), (0, 3), (1, 10), (1, 30)}
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize("draw", [forgetting_against, ld.plot.heat_map])
+def test_seeds_left_out_of_a_mean_are_counted(draw):
+    grid = GRID.copy(deep=True)
+    grid.forgetting[0, 0] = np.nan  # A gap, which can be seen.
+    grid.forgetting[1, 1, :2, -1] = np.nan
+    draw(grid, tau=30)
+    with pytest.warns(UserWarning, match="NaN in 2 of its 24 values.*over seed"):
+        draw(grid)
+
+
+@pytest.mark.parametrize("draw", [forgetting_against, ld.plot.heat_map])
+def test_a_time_that_was_not_reached_is_refused(draw):
+    for grid, tau, saved in [
+        (GRID, 40.01, "0 to 40"),
+        (GRID.sel(tau=[20, 30]), 10, "20 to 30"),
+        (GRID.sel(tau=20), 40, "20 to 20"),
+    ]:
+        with pytest.raises(ValueError, match=f"tau must .* {saved}.* got {tau}"):
+            draw(grid, tau=tau)
+
+
+def test_the_end_is_found_despite_rounding_and_order():
+    grid = GRID.assign_coords(tau=[0, 0.1, 0.2, 0.25, 0.3]).isel(tau=[4, 0, 1])
+    expected = GRID.forgetting[0, :, :, 4].mean("seed")
+    for tau in None, np.float32(0.3), 0.1 * 3:
+        line = forgetting_against(grid, tau=tau).lines[0]
+        np.testing.assert_allclose(line.get_ydata(), expected)
+
+
+def test_a_tau_that_chooses_nothing_warns():
+    with pytest.warns(UserWarning, match="tau=10 is ignored.*through time"):
+        ld.plot.against(GRID, "tau", "transfer", tau=10)
+    with pytest.warns(UserWarning, match="tau=10 is ignored.*no axis tau"):
+        ld.plot.heat_map(GRID.mean("tau"), tau=10)

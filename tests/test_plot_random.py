@@ -15,6 +15,9 @@ from random_cases import cases, pick, refused
 
 import lora_dynamics as ld
 
+# The random results have failures in them. test_plot.py checks these warnings.
+pytestmark = pytest.mark.filterwarnings("ignore:.*(left out|not drawn):UserWarning")
+
 AXES = {
     "beta": [2, 0.5, 1],
     "similarity": [0.9, 0, 0.4],
@@ -93,7 +96,7 @@ def test_curves(case, rng):
 def test_against(case, rng):
     axis, other = rng.permutation(["beta", "similarity", "method"])[:2].tolist()
     grid = sweep(rng, [other, axis, "seed", "tau"], pick(rng, 0, 0.5))
-    tau = rng.uniform(-5, 25)
+    tau = rng.uniform(0, grid.tau.values[-1])
     shuffled = grid.transpose(*rng.permutation(list(grid.dims)))
     ax = ld.plot.against(shuffled, axis, "forgetting", tau=tau)
     nearest = np.abs(grid.tau.values - tau).argmin()
@@ -143,12 +146,43 @@ def test_a_front_that_reached_nothing_warns():
         ld.plot.front(points.assign(reached=points.reached & False))
 
 
+def test_a_front_that_missed_some_targets_warns():
+    points = front(np.random.default_rng(0))
+    points["reached"][:] = [False, True, True, True]
+    with pytest.warns(UserWarning, match="3 of its 4 targets"):
+        ld.plot.front(points)
+
+
+@pytest.mark.parametrize("draw", [ld.plot.errors, ld.plot.order_parameters])
+def test_failed_runs_are_counted(draw):
+    runs = result(np.random.default_rng(0), 3)
+    with pytest.warns(UserWarning, match="2 of the 3 runs failed") as caught:
+        draw(dataclasses.replace(runs, status=np.array([0, 1, 1])))
+    assert caught[0].filename == __file__
+
+
+def test_curves_need_no_clip_without_bounds(monkeypatch):
+    def clip_of_numpy_2_0(a, a_min, a_max, clip=np.clip, **options):
+        if a_min is None and a_max is None:
+            raise ValueError("One of max or min must be given")
+        return clip(a, a_min, a_max, **options)
+
+    monkeypatch.setattr(np, "clip", clip_of_numpy_2_0)
+    assert_array_equal(
+        ld.plot.errors(SOLUTION).lines[0].get_ydata(), SOLUTION.error[:, 0]
+    )
+    assert ld.plot.order_parameters(RUNS).lines
+
+
 def test_times_that_differ_between_points_are_drawn_as_they_are():
     elapsed = ("duration", "tau"), [[0, 5, 10], [0, 20, 40]]
     grid = xarray.Dataset(
         {"error": elapsed}, {"duration": [10, 40], "elapsed": elapsed}
     )
     lines = ld.plot.against(grid, "tau", "error").lines
+    assert_array_equal([line.get_xdata() for line in lines], elapsed[1])
+    runs = grid.assign(error=grid.error.expand_dims(run=2))
+    lines = ld.plot.against(runs, "tau", "error").lines
     assert_array_equal([line.get_xdata() for line in lines], elapsed[1])
     ax = ld.plot.heat_map(grid, "error", x="tau", y="duration")
     assert ax.get_xlabel() == "index of the saved time"
@@ -175,7 +209,7 @@ GRID = sweep(RNG, ["beta", "similarity", "tau"]).assign(transfer=lambda x: x.for
 TUNING = ld.Tuning(None, 1.0, np.ones(2), {})
 JUNK = [3.5, "nothing", {}, object(), np.ones((2, 2)), ld.LoRAParams()]
 AX = [*JUNK, Figure(), Figure().subplots(1, 2)]
-TAU = ["last", np.nan, [], [[1]], [1, None], 1j, {}]
+TAU = ["last", np.nan, [], [[1]], [1, None], 1j, {}, 21, -1, -np.inf, [0, 21]]
 RESULTS = [
     *(*JUNK, None, GRID, [SOLUTION]),
     *(jax.tree.map(lambda x: np.stack([x, x]), each) for each in (SOLUTION, RUNS)),

@@ -32,7 +32,8 @@ def errors(
     """Each task's error, with the switches marked: `errors(solution, runs)`.
 
     A solution is a line. A simulation is dots at its mean, in a band of one standard
-    deviation. Each further solution on the same axes takes another dash.
+    deviation; failed runs are left out, with a warning. Each further solution on the
+    same axes takes another dash.
 
     Args:
         task: Draw this task's error alone.
@@ -105,6 +106,12 @@ def _require_drawable(results: tuple[Result, ...]) -> None:
             )
         if not np.any(result.ok):
             raise ValueError(f"There is nothing to draw. {result.message}")
+        if failed := np.count_nonzero(~np.asarray(result.ok)):
+            warnings.warn(
+                f"{failed} of the {result.status.size} runs failed, and are left out of "
+                "the mean and the band.",
+                stacklevel=3,
+            )
 
 
 def _time_axes(result: Result, ax: Axes | None) -> Axes:
@@ -137,7 +144,8 @@ def _draw(
         entries = [entry for entry in np.ndindex(runs.shape[2:]) if name(entry)]
         for number, entry in enumerate(entries):
             series = runs[:, :, *entry]
-            mean = np.clip(series.mean(axis=0), floor, None)
+            mean = series.mean(axis=0)
+            mean = mean if floor is None else np.maximum(mean, floor)
             look: dict[str, Any] = {"color": style.colour(number), "label": name(entry)}
             if isinstance(result, Solution):
                 look |= {

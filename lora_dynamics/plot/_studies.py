@@ -16,6 +16,7 @@ from .._studies.tune import Tuning
 from . import _style as style
 
 _REPEATS = ("seed", "run", "start.seed")
+_ROUNDING = 1e-6  # Of a time that was held in float32.
 
 
 def against(
@@ -28,8 +29,9 @@ def against(
 ) -> Axes:
     """Forgetting and transfer, or other `variables`, against one `axis` of a sweep.
 
-    It shows the last time, or those nearest to `tau`, a number or a list. Seeds and runs
-    become a mean and a band of one standard deviation; any other axis, separate lines.
+    It shows the last time, or those nearest to `tau`: a number or a list, within the
+    saved times. Seeds and runs become a mean and a band of one sample standard
+    deviation, with a warning if some are NaN. Any other axis becomes separate lines.
     """
     single = isinstance(variables, str) or not np.iterable(variables)
     names: list[Any] = [variables] if single else list(variables)
@@ -40,6 +42,7 @@ def against(
         if array[axis].dtype.kind in "iuf":
             array = array.sortby(array[axis])
         repeats = _repeats(array, [axis])
+        _warn_of_lost_repeats(array, repeats)
         others = [each for each in array.dims if each != axis and each not in repeats]
         for index in np.ndindex(*(array.sizes[each] for each in others)):
             curve = array.isel(dict(zip(others, index, strict=True)))
@@ -47,7 +50,8 @@ def against(
             words += [_setting(each, curve[each].item()) for each in others]
             # Where the points' times differ, tau only counts them.
             own_times = axis == "tau" and "elapsed" in curve.coords
-            x = curve.elapsed.mean(repeats) if own_times else curve[axis]
+            x = curve.elapsed if own_times else curve[axis]
+            x = x.mean(_repeats(x, [axis])) if own_times else x
             mean = curve.mean(repeats).values
             look = {
                 "color": style.colour(number),
@@ -58,8 +62,8 @@ def against(
             }
             line = style.curve(ax, x.values, mean, look)
             if repeats:
-                with warnings.catch_warnings(action="ignore"):  # If all failed: a gap.
-                    spread = curve.std(repeats).values
+                with warnings.catch_warnings(action="ignore"):  # Under two leave a gap.
+                    spread = curve.std(repeats, ddof=1).values
                 style.band(ax, line, mean - spread, mean + spread)
             number += 1
     ax.set(xlabel=style.label(axis), ylabel=", ".join(map(style.label, names)))
@@ -78,12 +82,14 @@ def heat_map(
 ) -> Axes:
     """One `variable` over two axes of a sweep, at the last time or that nearest `tau`.
 
-    Seeds and runs are averaged; select any other axis first. Failed points are blank.
+    Seeds and runs are averaged, with a warning if some are NaN; select any other axis
+    first. Failed points are blank.
     """
     array = _at(grid, variable, tau, {"x": x, "y": y})
     if x == y:
         raise ValueError(f"x and y must be different axes, got {x!r} for both.")
-    array = array.mean(_repeats(array, [x, y]))
+    _warn_of_lost_repeats(array, repeats := _repeats(array, [x, y]))
+    array = array.mean(repeats)
     array = array.squeeze(
         [each for each in array.dims if array.sizes[each] == 1 and each not in (x, y)]
     )
@@ -116,9 +122,12 @@ def front(points: xarray.Dataset, *, ax: Axes | None = None, **line: Any) -> Axe
                 f"front does; got the dimensions {dims}."
             )
     ax, met = style.axes(ax), points.isel(target_error=points.reached.values != 0)
-    if not met.reached.size:
-        count = points.reached.size
-        warnings.warn(f"The front reached none of its {count} targets.", stacklevel=2)
+    if met.reached.size < (count := points.reached.size):
+        warnings.warn(
+            f"The front reached {met.reached.size or 'none'} of its {count} targets, "
+            "and the others are not drawn.",
+            stacklevel=2,
+        )
     number = len(ax.lines)
     look = {"color": style.colour(number), "marker": style.marker(number)}
     style.curve(ax, met.transfer, met.forgetting, look, line)
@@ -166,14 +175,27 @@ def _at(
         )
     for argument, axis in axes.items():
         checks.choice(argument, axis, list(map(str, array.dims)))
-    if "tau" not in array.dims or "tau" in axes.values():
+    if "tau" in axes.values() or "tau" not in array.dims:
+        if tau is not None:
+            _require_no_other_time(array, tau)
         return array
-    if tau is None:
-        return array.isel(tau=-1)
     if "tau" not in array.coords:
+        if tau is None:
+            return array.isel(tau=-1)
         raise ValueError("tau needs times that all points share; pass times= to sweep.")
     array = array.drop_duplicates("tau").sortby("tau")
+    if tau is None:
+        return array.isel(tau=-1)
     return array.sel(tau=_times(tau, array.tau.values), method="nearest")
+
+
+def _require_no_other_time(array: xarray.DataArray, tau: Any) -> None:
+    """Where there is no time left to choose, `tau` must not seem to choose one."""
+    if "tau" in array.coords and array.tau.ndim == 0:
+        _times(tau, array.tau.values[None])
+        return
+    reason = "is drawn through time" if "tau" in array.dims else "has no axis tau"
+    warnings.warn(f"tau={tau!r} is ignored, as {array.name} {reason}.", stacklevel=4)
 
 
 def _times(tau: Any, saved: np.ndarray) -> Any:
@@ -182,7 +204,26 @@ def _times(tau: Any, saved: np.ndarray) -> Any:
     flat = times.ndim < 2 or isinstance(tau, xarray.DataArray)
     if not (times.dtype.kind in "iuf" and flat and times.size) or np.isnan(times).any():
         raise ValueError(f"tau must be a number or a list of them, got {tau!r}.")
-    return times.clip(saved[0], saved[-1])
+    first, last = float(saved[0]), float(saved[-1])
+    given = np.ravel(times).astype(float)
+    beyond = np.abs(given - given.clip(first, last)) > _ROUNDING * abs(last)
+    if (outside := given[beyond & (given != np.inf)]).size:
+        raise ValueError(
+            f"tau must be within the saved times, from {first:g} to {last:g}, or inf for "
+            f"the last; got {outside[0]:.8g}."
+        )
+    return times.clip(first, last)
+
+
+def _warn_of_lost_repeats(array: xarray.DataArray, repeats: list[Any]) -> None:
+    """A mean of the survivors looks like any other. A point with none shows as a gap."""
+    lost = array.isnull() & array.notnull().any(repeats)
+    if count := int(lost.sum()):
+        warnings.warn(
+            f"{array.name} is NaN in {count} of its {array.size} values, which are left "
+            f"out of the mean over {' and '.join(repeats)}.",
+            stacklevel=3,
+        )
 
 
 def _repeats(array: xarray.DataArray, shown: list[str]) -> list[Any]:
