@@ -82,7 +82,8 @@ def test_projected_descent_converges_to_the_closed_form(method, memory):
 def test_adam_on_a_float32_module_leaves_remembered_outputs_alone(memory):
     model = eqx.nn.MLP(4, 3, 5, 1, dtype=jnp.float32, key=jax.random.key(0))
     weights = eqx.filter(model, eqx.is_inexact_array)
-    optimizer = optax.chain(optax.adamw(1.0), ld.linear.pca_ogd(memory, tasks=1))
+    project = ld.linear.pca_ogd(memory, tasks=1)
+    optimizer = optax.chain(project, optax.adamw(1.0), project)
     features = ld.linear.tangent_features(model, INPUTS.astype(np.float32), output=0)
     state = ld.linear.remember(optimizer.init(weights), features)
     updates, _ = jax.jit(optimizer.update)(weights, state, weights)

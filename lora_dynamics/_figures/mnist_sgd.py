@@ -47,7 +47,7 @@ def _accuracy(quick: bool) -> Data:
     @cache  # One optimizer for all seeds compiles once.
     def optimizer(method: str, memory: int) -> Any:
         projection = getattr(ld.linear, method)(memory, tasks=len(angles) - 1)
-        return optax.chain(optax.sgd(0.02), projection)
+        return optax.chain(projection, optax.sgd(0.02), projection)
 
     def measure(method: str, memory: int, seed: int) -> float:
         key, rng = jax.random.key(seed), np.random.default_rng(seed)

@@ -1,6 +1,7 @@
 """OGD and PCA-OGD as optax transformations."""
 
 import dataclasses
+import warnings
 from typing import Any
 
 import equinox as eqx
@@ -8,28 +9,21 @@ import jax
 import jax.numpy as jnp
 import optax
 from jax.flatten_util import ravel_pytree
-from jaxtyping import Array, Int
+from jaxtyping import Array
 
 from .. import _checks as checks
+from ._chain import ProjectionState, chain_links, fault_in_order, is_projection
 from ._memory import Memory, Method, principal_rows, sampled_rows
 from ._svd import decompose, magnitude
 from ._tasks import as_inputs, as_seed
 
 
-class ProjectionState(eqx.Module):
-    store: Memory
-    remembered: Int[Array, ""]
-    seed: Int[Array, ""]
-    method: Method = eqx.field(static=True)
-    memory: int = eqx.field(static=True)
-    tasks: int = eqx.field(static=True)
-
-
 def ogd(memory: int, tasks: int, seed: int = 0) -> optax.GradientTransformation:
     """Keep updates orthogonal to `memory` random tangent features of each past task.
 
-    Put it last in an `optax.chain`, since momentum, weight decay or Adam's scaling
-    would undo the projection, and call `remember` after each task.
+    Put it both first and last, as in `optax.chain(project, optax.adam(0.01), project)`,
+    and call `remember` after each task. Without the first, Adam's scaling can turn the
+    step uphill. Without the last, that scaling, momentum or weight decay moves past tasks.
 
     Args:
         memory: How many directions to keep of each task.
@@ -45,21 +39,38 @@ def pca_ogd(memory: int, tasks: int) -> optax.GradientTransformation:
 
 
 def remember(state: Any, features: Any) -> Any:
-    """The optimizer's state, with one more task protected.
+    """The optimizer's state, with one more task protected by each of its projections.
+
+    It warns if the state shows that a projection is missing at either end of the chain.
 
     Args:
         state: Of an optimizer that has `ogd` or `pca_ogd` in it.
         features: The task's `tangent_features`, in the parameters that are trained.
     """
-    leaves, tree = jax.tree.flatten(state, lambda x: isinstance(x, ProjectionState))
-    places = [i for i, leaf in enumerate(leaves) if isinstance(leaf, ProjectionState)]
-    if len(places) != 1:
+    links = chain_links(state)
+    projections = list(filter(is_projection, links))
+    if not projections:
         raise ValueError(
-            "state must come from an optimizer with one ogd or pca_ogd in it, "
-            f"got one with {len(places)}."
+            "state must come from an optimizer with at least one ogd or pca_ogd in it, "
+            "got one with none."
         )
-    projection = leaves[places[0]]
     features = as_inputs("features", features)
+    for projection in projections:
+        _require_room(projection, features)
+    if fault := fault_in_order(links):
+        warnings.warn(
+            f"{fault} Put the same projection at both ends: "
+            "optax.chain(project, optimizer, project).",
+            stacklevel=2,
+        )
+    return jax.tree.map(
+        lambda x: _remember(x, features) if is_projection(x) else x,
+        state,
+        is_leaf=is_projection,
+    )
+
+
+def _require_room(projection: ProjectionState, features: Array) -> None:
     if features.shape[1] != (size := projection.store.basis.shape[1]):
         raise ValueError(
             f"features must have a column for each of the {size} trained parameters, "
@@ -70,8 +81,6 @@ def remember(state: Any, features: Any) -> Any:
             f"The optimizer has room for tasks={projection.tasks}, and has remembered "
             "that many. Build it with a larger `tasks`."
         )
-    leaves[places[0]] = _remember(projection, features)
-    return tree.unflatten(leaves)
 
 
 @jax.jit
