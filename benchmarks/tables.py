@@ -36,15 +36,17 @@ def write_tables(folder: Path) -> list[tuple[str, Path]]:
 
 def load(path: Path) -> tuple[float, float]:
     """The array's GiB, and the seconds."""
+    read = ld.load_data
+    read(path.with_name("tiny.csv"))  # Importing is no part of the time.
     began = time.perf_counter()
-    return ld.load_data(path).nbytes / 2**30, time.perf_counter() - began
+    return read(path).nbytes / 2**30, time.perf_counter() - began
 
 
 def load_with_pandas(path: Path) -> float:
     import pandas as pd
 
     began = time.perf_counter()
-    pd.read_csv(path, header=None, float_precision="round_trip").to_numpy(float)
+    pd.read_csv(path, header=None).to_numpy(float)
     return time.perf_counter() - began
 
 

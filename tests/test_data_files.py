@@ -3,6 +3,7 @@
 import gzip
 import io
 import os
+import signal
 import struct
 
 import numpy as np
@@ -13,6 +14,7 @@ from hypothesis.extra.numpy import array_shapes, arrays
 
 import lora_dynamics as ld
 from lora_dynamics import _checks
+from lora_dynamics._data import cells
 
 TABLE = np.array([[1.5, -2, 3], [4, 5.25, 6]])
 IDX = struct.pack(">4B2I6h", 0, 0, 0x0B, 2, 2, 3, 1, -2, 3, 400, 5, 6)
@@ -84,6 +86,18 @@ def test_the_limit_holds_for_the_file_its_content_and_its_array(
     monkeypatch.setattr(_checks, "MAX_BYTES", 1000)
     with pytest.raises(ValueError, match="more than the limit"):
         load(content)
+
+
+def test_ctrl_c_is_not_taken_for_damage(load, monkeypatch):
+    monkeypatch.setattr(
+        cells._Stream, "read", lambda *_: signal.raise_signal(signal.SIGINT)
+    )
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            load("1,2\n")
+    finally:
+        signal.signal(signal.SIGINT, handler)
 
 
 def test_idx(load):

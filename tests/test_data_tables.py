@@ -139,6 +139,7 @@ def test_an_index_under_no_header_is_kept_with_a_warning(load):
             [[7, 1, 2], [3, 4, 5]],
             False,
         ),
+        ("Our data\n0 1 2\n1 4 5\n", [[1, 2], [4, 5]], [[0, 1, 2], [1, 4, 5]], False),
         ("Our data\n0.5 1 2\n", [[1, 2]], [[0.5, 1, 2]], False),
     ],
 )
@@ -163,6 +164,8 @@ def test_header_settles_a_doubt(load, text, with_header, without, guess):
         ("0,5\n1,25\n", [[0, 5], [1, 25]]),
         ("x,y\n0,5\n1,25\n", [[0, 5], [1, 25]]),
         ("Results\n0.5,5\n1,25\n", [[0.5, 5], [1, 25]]),
+        ('Results\n"0.5","2",,\n', [[0.5, 2]]),
+        ('Results\n"0,5",2\n', [[0.5, 2]]),
         ("a,b,c\n0,1,2\n7,4,5\n", [[0, 1, 2], [7, 4, 5]]),
         (pd.Series([1.5, 2]).to_csv(), [[1.5], [2]]),
         (pd.DataFrame(TABLE).to_csv(sep=" "), TABLE.tolist()),
@@ -175,6 +178,11 @@ def test_what_is_not_in_doubt(load, text, expected):
 def test_decimal_commas_under_no_name_are_doubted(load):
     with pytest.warns(UserWarning, match="commas could mark decimals"):
         load("0,5\n1,05\n")
+
+
+def test_a_faulty_first_value_of_a_lone_column_is_doubted(load):
+    with pytest.warns(UserWarning, match=r"Line 2 \(about 5\) could be a faulty"):
+        load("y\nabout 5\n2\n")
 
 
 def test_a_name_shows_which_line_is_the_header(load):

@@ -76,6 +76,9 @@ def read_cells(pieces: Iterable[Piece], delimiter: str) -> Iterator[Cells]:
                 yield cells if line else Cells(*(each[1:] for each in cells))
                 line, column = lines[-1], len(text) - starts[-1]
     except pd.errors.ParserError as cause:
+        # Python 3.11 raises Ctrl-C without a value, and pandas then reports it as this.
+        if "Calling read(nbytes) on source failed" in str(cause):
+            raise KeyboardInterrupt from None
         if "EOF inside string" not in str(cause):
             raise
         raise ValueError(
@@ -103,7 +106,7 @@ def read_rows(blocks: Iterable[Cells], name: str | None = None) -> Iterator[Row]
 
 def _marked(pieces: Iterable[Piece], delimiter: str) -> Iterator[str]:
     """The lines that have a filled cell, each after its mark."""
-    padding = f' "\n{delimiter}'
+    padding = f' \t\N{NO-BREAK SPACE}"\n{delimiter}'
     for line, begins, piece in pieces:
         empty = begins and piece[-1] == "\n" and not piece.strip(padding)
         if empty and piece.count('"') % 2 == 0:  # Else it closes a cell of many lines.

@@ -11,7 +11,10 @@ from .request import Request
 from .text import Text
 
 _INDEX_NAME = re.compile(r"(?i)(.*[_ .])?(id|idx|index)|row|key|unnamed: 0|level_0")
+_QUOTED_LABEL = re.compile(r'("[^"]*"[\s,;|])+[^"\s,;|]')
+_PROSE = re.compile(r", |^[A-Z][a-z]+ [a-z]")
 _MOST_LEVELS = 3
+_COMPARED_ROWS = 1000
 
 
 class Layout(NamedTuple):
@@ -20,13 +23,14 @@ class Layout(NamedTuple):
     top: Row
     wanted: range
     padding: int
+    has_names: bool
     has_index: bool
 
 
 def find_layout(text: Text, head: Head, delimiter: str, request: Request) -> Layout:
     top, names = head.rows[0], _names(head, request.name)
     aligned = [names] if names and names.size == top.size else []
-    padding = min(row.start for row in head.rows + aligned if row.stop)
+    padding = min((row.start for row in head.rows + aligned if row.stop), default=0)
     start, shift = padding, 0
     levels = adjoining([row for row in head.above if row.stop >= top.stop])
     corner = min((row.start for row in levels), default=0)
@@ -37,11 +41,12 @@ def find_layout(text: Text, head: Head, delimiter: str, request: Request) -> Lay
             top = next((x for x in head.above if x.line > levels[0].line), top)
     elif names in head.above[-1:] and names and _is_short(text, head, names, request):
         start = shift = 1
+    found = bool(aligned or shift), start > padding
     if request.name is None:
         stop = max(row.stop for row in [head.rows[0], *aligned])
-        return Layout(top, range(start, stop), padding, start > padding)
+        return Layout(top, range(start, stop), padding, *found)
     column = shift + _named_column(request.name, names, head, delimiter, shift)
-    return Layout(top, range(column, column + 1), 0, start > padding)
+    return Layout(top, range(column, column + 1), 0, *found)
 
 
 def doubt_named_index(table: np.ndarray, head: Head, request: Request) -> None:
@@ -58,12 +63,13 @@ def doubt_named_index(table: np.ndarray, head: Head, request: Request) -> None:
             counts = len(table) > 2 and np.ptp(column) == len(table) - 1
             is_index = counts or bool(_INDEX_NAME.fullmatch(name))
         else:
-            is_index = len(table) > 3 and 1 < distinct < grid
+            keys = table[:_COMPARED_ROWS, :levels]
+            is_index = 1 < distinct < grid and len(np.unique(keys, axis=0)) == len(keys)
         if grid == len(table) and is_index:
             which = "column" if levels == 1 else f"{levels} columns"
             request.doubt(
-                f"Its first {which} could be an index, but was kept. Drop it with "
-                f"[:, {levels}:], and pass header={bool(head.above)} to confirm."
+                f"Its first {which} could be an index, which [:, {levels}:] would drop. "
+                f"Pass header={bool(head.above)} to read every column without this warning."
             )
         if grid >= len(table):
             return
@@ -90,10 +96,10 @@ def _is_short(text: Text, head: Head, names: Row, request: Request) -> bool:
     if names.stop != top.stop - 1 or names.size >= top.size or not names.stop:
         return False
     labels = [row.cells[0] for row in head.rows]
-    written = text.beginning(top.line)
-    only_label_quoted = written.startswith('"') and not written.endswith('"')
+    title, first_row = text.beginning(names.line), text.beginning(top.line)
+    quoted_as_in_R = title.startswith('"') and _QUOTED_LABEL.match(first_row)
     words = all(label and number(label) is None for label in labels)
-    if request.header or only_label_quoted or words:
+    if request.header or quoted_as_in_R or words:
         return True
     counts = len(labels) > 1 and (counts_up(labels, 0) or counts_up(labels, 1))
     if request.name is not None:
@@ -101,7 +107,7 @@ def _is_short(text: Text, head: Head, names: Row, request: Request) -> bool:
     if top.line > names.line + 1:
         return False
     distinct = all(map(is_whole, labels)) and len(set(labels)) == len(labels)
-    prose = " " in "".join(names.cells) or ", " in text.beginning(names.line)
+    prose = " " in "".join(names.cells) or _PROSE.search(title) or len(head.above) > 1
     several = names.stop > 1
     guess = distinct and not prose and (counts or several)
     if (distinct or several) and not (guess and counts and several):

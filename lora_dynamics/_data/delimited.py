@@ -80,7 +80,7 @@ def _wanted(
 
 
 def _numbers(blocks: Iterator[Cells], layout: Layout) -> Iterator[np.ndarray]:
-    """Python's `float` converts them: it is exact, as pandas's default is not."""
+    """Python's `float` converts them: it is exact, as older pandas is not by default."""
     first_comma, points, decimal_commas = "", False, False
     for cells in blocks:
         text, joined = cells.text, "".join(cells.text)
@@ -116,9 +116,14 @@ def _fault(cells: Cells, at: int, layout: Layout) -> str:
         fault = f"{place} has no value. Fill it in or remove the row."
     else:
         fault = f"{place} holds {cell[:60]!r}, which is not a finite number."
-    if cells.line[at] != layout.top.line or len(layout.wanted) == 1:
+    if cells.line[at] != layout.top.line:
         return fault
-    return (
-        f"{fault} If the line is a header, pass header=True. If the column is an index, "
-        "leave its header cell empty, or read the other columns by name."
-    )
+    if not layout.has_names:
+        return f"{fault} If the line is a header, pass header=True."
+    if (
+        cells.column[at] == 0
+        and len(layout.wanted) > 1
+        and cell.lower() not in _MISSING
+    ):
+        return f"{fault} If the column is an index, leave its header cell empty."
+    return fault

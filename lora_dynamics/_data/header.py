@@ -39,6 +39,7 @@ def read_head(text: Text, delimiter: str, request: Request) -> Head:
     if request.header is False:
         return Head([], sample, None)
     if not _top_is_header(head, request):
+        _doubt_lost_value(head, request)
         return head
     if len(sample) == 1:
         raise ValueError("it holds no rows of numbers below its header.")
@@ -75,6 +76,19 @@ def _is_data(row: Row) -> bool:
         or (len(cells) == 1 and bool(_DRESSED.fullmatch(cells[0])))
         or (bool(cells) and all(map(BAD_NUMBER.fullmatch, after_label)))
     )
+
+
+def _doubt_lost_value(head: Head, request: Request) -> None:
+    """A lone column's first value has no neighbour to show that "about 5" is data."""
+    top = head.rows[0]
+    lines = adjoining([*head.above, top])[:-1]
+    if top.size == 1 and len(lines) > 1 and request.name is None:
+        words = " ".join(lines[-1].cells)
+        if re.search(r"\b\d", words):
+            request.doubt(
+                f"Line {lines[-1].line} ({words}) could be a faulty value, but was read "
+                "as a header. Correct it, or pass header=True."
+            )
 
 
 def _top_is_header(head: Head, request: Request) -> bool:

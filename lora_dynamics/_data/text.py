@@ -12,7 +12,7 @@ BAD_NUMBER = re.compile(r"#[A-Z/0]+[!?]|#?N/A|n/a|NA|NULL")
 """What R and spreadsheets write for one. It is neither a comment nor a name."""
 
 _COMMENT = re.compile(rf"\s*(?!{BAD_NUMBER.pattern})#")
-_DECLARATION = re.compile(r'"?sep=([\t -~])"?[,;]*\n')
+_DECLARATION = re.compile(r'"?sep=([\t ,;:|~^])"?[,;]*\n')
 _LONGEST_PIECE = 2**16
 
 
