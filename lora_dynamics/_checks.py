@@ -1,11 +1,14 @@
 """Validation of arguments: eager on plain numbers, silent on tracers."""
 
+import errno
 import math
 import numbers
 import os
 import reprlib
+import tempfile
 import warnings
 from collections.abc import Collection, Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -24,6 +27,9 @@ MAX_BYTES = 4 * 2**30
 
 MAX_ITEMS = 10**7
 """The most items that are read from a range or an iterator, which may have no end."""
+
+DRAFT_SUFFIX = ".partial"
+"""Marks a file that is not whole, and that any reader of its folder should ignore."""
 
 
 @dataclass(frozen=True)
@@ -171,15 +177,58 @@ def path(name: str, value: Any) -> Path:
     """Without this, `open` would take a number for a file descriptor."""
     if not isinstance(value, str | bytes | os.PathLike):
         raise TypeError(f"{name} must be a str or a Path, got {reprlib.repr(value)}.")
-    return Path(os.fsdecode(value))
+    text = os.fsdecode(value)
+    if "\0" in text:
+        raise ValueError(f"{name} must be a path without null bytes, got {text!r}.")
+    return Path(os.path.expanduser(text))
 
 
 def output_path(name: str, value: Any) -> Path:
-    """A place at which something could be written."""
+    """A file or a folder that can be written. Missing folders are left to the writer."""
     place = path(name, value)
-    if "\0" in str(place) or any(map(Path.is_file, place.parents)):
+    real = Path(os.path.realpath(place))
+    if any(os.path.exists(each) and not each.is_dir() for each in real.parents):
         raise ValueError(f"{name} must be a path within a folder, got {str(place)!r}.")
+    try:
+        _try_writing(real)
+    except OSError as error:
+        raise OSError(
+            error.errno,
+            f"{name} must be a place that can be written, got {str(place)!r}: "
+            f"{error.strerror}.",
+        ) from None
     return place
+
+
+def output_file(name: str, value: Any) -> Path:
+    place = path(name, value)
+    # A device or a pipe would be replaced, not written to.
+    other = os.path.exists(place) and not place.is_file()
+    if other or os.path.basename(os.fsdecode(value)) in ("", ".", ".."):
+        raise ValueError(
+            f"{name} must name a file, not a folder or a device; got "
+            f"{os.fsdecode(value)!r}."
+        )
+    return output_path(name, value)
+
+
+def output_folder(name: str, value: Any) -> Path:
+    place = path(name, value)
+    if os.path.exists(place) and not place.is_dir():
+        raise ValueError(f"{name} must name a folder, and {str(place)!r} is a file.")
+    return output_path(name, value)
+
+
+def _try_writing(place: Path) -> None:
+    """Permissions alone say nothing of full disks, read-only mounts or long names."""
+    folder = next(each for each in (place, *place.parents) if os.path.isdir(each))
+    for part in place.relative_to(folder).parts:
+        with suppress(FileNotFoundError):
+            (folder / part).stat()
+    if place.is_file() and not os.access(place, os.W_OK):
+        raise OSError(errno.EACCES, "The file is read-only")
+    with tempfile.TemporaryFile(dir=folder, suffix=DRAFT_SUFFIX, buffering=0) as trial:
+        trial.write(b"0")
 
 
 def choice(name: str, value: Any, allowed: Collection[Any]) -> Any:

@@ -5,6 +5,7 @@ Nothing here imports JAX, so that `--help` answers at once.
 
 import argparse
 import ast
+import os
 import re
 import tomllib
 from collections.abc import Sequence
@@ -48,7 +49,7 @@ _TIMES = {"times": "save times: a,b,c or START:STOP:COUNT"}
 TOLERANCES = {
     "rtol": "relative tolerance (1e-6)",
     "atol": "absolute tolerance (1e-12)",
-    "max_steps": "most solver steps in a stage (16384)",
+    "max_steps": "most solver steps in a stage (65536)",
 }
 _ENGINE = {"engine": "reduced (the default) or dense"}
 COMMANDS = {
@@ -116,18 +117,21 @@ def _parser() -> argparse.ArgumentParser:
             allow_abbrev=False,
         )
         command.add_argument(
-            "--config", type=Path, metavar="FILE", help="TOML with any of these keys"
+            "--config",
+            type=lambda text: Path(os.path.expanduser(text)),
+            metavar="FILE",
+            help="TOML with any of these keys",
         )
         command.add_argument(
             "--json", action="store_true", help="print JSON in place of a table"
         )
-        command.add_argument("--plot", metavar="FILE", help="save a picture")
-        out = (
-            "a folder from which to resume"
-            if name == "sweep"
-            else "save the result for ld.load"
+        command.add_argument(
+            "--plot", metavar="FILE", help="save a picture: .png, .pdf, .svg or .jpg"
         )
-        command.add_argument("--out", metavar="PATH", help=out)
+        own = "a folder from which to resume" if name == "sweep" else ".npz for ld.load"
+        command.add_argument(
+            "--out", metavar="PATH", help=f"save the result: .csv, .nc, or {own}"
+        )
         _add(command, options)
         _add(command.add_argument_group("parameters"), PARAMETERS)
     _add_figures(commands)
@@ -142,8 +146,7 @@ def _add_figures(commands: Any) -> None:
     add("names", nargs="*", metavar="NAME", help="which figures (all)")
     add(
         "--out",
-        type=Path,
-        default=Path("output/figures"),
+        default="output/figures",
         metavar="DIR",
         help="the folder to write to (%(default)s)",
     )

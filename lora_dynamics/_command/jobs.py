@@ -2,9 +2,9 @@
 
 import json
 import math
-from collections.abc import Callable
-from pathlib import Path
-from typing import Any, NamedTuple
+from collections.abc import Callable, Collection
+from contextlib import ExitStack
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -12,51 +12,64 @@ import lora_dynamics as ld
 
 from .. import _checks as checks
 from .._solution.result import task_name
+from . import datasets, destinations
 from .arguments import PARAMETERS, TOLERANCES
 
-_SERIES = ("tau", "error", "forgetting", "transfer", "log_forgetting", "log_transfer")
+if TYPE_CHECKING:
+    import xarray
 
 
 class Report(NamedTuple):
     table: str
     data: dict[str, Any]
     draw: Callable[[], Any]
-    to_save: Any = None
+    dataset: Callable[[], "xarray.Dataset"]
+    archive: Any = None
     ok: bool = True
 
 
 def run(settings: dict[str, Any]) -> int:
     command = settings.pop("command")
     as_json = checks.choice("json", settings.pop("json", False), (False, True))
-    picture = settings.pop("plot", None)
-    out = None if command == "sweep" else settings.pop("out", None)
-    _require_writable(picture, out)
+    places = destinations.checked(
+        settings.pop("out", None), settings.pop("plot", None), command == "sweep"
+    )
+    if places.folder is not None:
+        settings["out"] = places.folder
     given = {name: settings.pop(name) for name in PARAMETERS if name in settings}
     jobs = {"solve": _solve, "simulate": _simulate, "sweep": _sweep, "tune": _tune}
     report = jobs[command](ld.LoRAParams(**given), **settings)
     if not report.ok:  # The library has said why, in a warning.
         return 1
-    print(json.dumps(_plain(report.data)) if as_json else report.table, flush=True)
-    if out is not None:
-        ld.save(out, report.to_save)
-    if picture is not None:
-        Path(picture).parent.mkdir(parents=True, exist_ok=True)
-        report.draw().figure.savefig(picture, dpi=150)
+    # Last first. Each is tried even if an earlier one fails, as on a closed pipe.
+    with ExitStack() as outputs:
+        outputs.callback(places.save_picture, report.draw)
+        outputs.callback(_show, report, as_json)
+        places.save_result(report.archive, report.dataset)
     return 0
 
 
+def _show(report: Report, as_json: bool) -> None:
+    print(json.dumps(_plain(report.data)) if as_json else report.table, flush=True)
+
+
 def _solve(params: ld.LoRAParams, **options: Any) -> Report:
-    solution = ld.solve_lora(params, **options)
-    data = {name: getattr(solution, name) for name in (*_SERIES, "status")}
-    ok = bool(solution.ok)
-    return Report(repr(solution), data, lambda: ld.plot.errors(solution), solution, ok)
+    return _series(ld.solve_lora(params, **options))
 
 
 def _simulate(params: ld.LoRAParams, runs: int = 8, **options: Any) -> Report:
-    result = ld.simulate(params, runs=runs, **options)
-    data = {name: getattr(result, name) for name in (*_SERIES, "status")}
-    ok = bool(result.ok.any())
-    return Report(repr(result), data, lambda: ld.plot.errors(result), result, ok)
+    return _series(ld.simulate(params, runs=runs, **options))
+
+
+def _series(result: "ld.Solution | ld.Simulation") -> Report:
+    return Report(
+        repr(result),
+        {name: getattr(result, name) for name in ("tau", *datasets.SERIES, "status")},
+        lambda: ld.plot.errors(result),
+        lambda: datasets.of_result(result),
+        archive=result,
+        ok=bool(result.ok.any()),
+    )
 
 
 def _sweep(
@@ -81,23 +94,22 @@ def _sweep(
     frame = status.to_dataset().assign(columns).to_dataframe(list(axes)).reset_index()
     table = frame.to_string(index=False, float_format="{:.5g}".format)
 
-    def draw() -> Any:
-        variable = "forgetting" if "forgetting" in grid else str(next(iter(grid)))
-        if (
-            len(axes) == 2
-            and last[variable].ndim == 2
-            and min(last[variable].shape) > 3
-        ):
-            y, x = axes
-            return ld.plot.heat_map(grid, variable, x=x, y=y)
-        return ld.plot.against(
-            grid, max(axes, key=lambda name: len(axes[name])), variable
-        )
-
     data = {
-        name: {"dims": x.dims, "data": x.values} for name, x in grid.variables.items()
+        str(name): {"dims": x.dims, "data": x.values}
+        for name, x in grid.variables.items()
     }
-    return Report(table, data, draw, ok=bool((grid.status == 0).any()))  # pyright: ignore[reportArgumentType]
+    ok = bool((grid.status.values == 0).any())
+    return Report(table, data, lambda: _draw_sweep(grid, axes), lambda: grid, ok=ok)
+
+
+def _draw_sweep(grid: "xarray.Dataset", axes: Collection[str]) -> Any:
+    variable = "forgetting" if "forgetting" in grid else str(next(iter(grid)))
+    # Seeds are repeats, which the pictures average.
+    shown = [name for name in axes if name != "seed"] or ["seed"]
+    one_number = set(grid[variable].dims) <= {*axes, "run", "tau"}
+    if len(shown) == 2 and one_number and min(grid.sizes[x] for x in shown) > 3:
+        return ld.plot.heat_map(grid, variable, x=shown[1], y=shown[0])
+    return ld.plot.against(grid, max(shown, key=grid.sizes.__getitem__), variable)
 
 
 def _tune(
@@ -118,20 +130,13 @@ def _tune(
     data = {"params": tuned, "value": tuning.value, "history": tuning.history}
     accuracy = {name: options[name] for name in TOLERANCES if name in options}
     table = f"{tuning!r}\n{ld.solve_lora(tuning.params, **accuracy)!r}"
-    return Report(table, data, lambda: ld.plot.history(tuning), tuning.params)
-
-
-def _require_writable(picture: Any, out: Any) -> None:
-    """Refuse a bad path before the work, not after it."""
-    for name, path in [("plot", picture), ("out", out)]:
-        if path is not None and checks.output_path(name, path).is_dir():
-            raise ValueError(f"{name} must be the path of a file, got {path!r}")
-    if picture is not None:
-        checks.choice(
-            "The suffix of plot",
-            Path(picture).suffix.lower(),
-            (".png", ".pdf", ".svg", ".jpg"),
-        )
+    return Report(
+        table,
+        data,
+        lambda: ld.plot.history(tuning),
+        lambda: datasets.of_tuning(tuning),
+        archive=tuning.params,
+    )
 
 
 def _plain(value: Any) -> Any:

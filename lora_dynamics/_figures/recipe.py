@@ -10,7 +10,8 @@ from matplotlib.figure import Figure
 
 import lora_dynamics as ld
 
-from .._storage.files import write_dataset
+from .. import _checks as checks
+from .._storage.files import write_dataset, write_picture
 
 Data = dict[str, Any]
 """All that a figure shows: datasets, solutions and simulations, by name."""
@@ -25,17 +26,27 @@ class Recipe(NamedTuple):
     draw: Callable[[Data], Figure]
 
 
+def require_writable(folder: Path) -> None:
+    """Refuse a `folder` for which `make` would fail after the work."""
+    checks.output_folder("out", folder)
+    for file in _picture(folder), *folder.glob("*.nc"), *folder.glob("*.npz"):
+        checks.output_file("out", file)
+
+
 def make(recipe: Recipe, folder: Path, quick: bool) -> Path:
     """Write the data into `folder`, and draw the picture beside it from those files."""
-    folder.mkdir(parents=True, exist_ok=True)
     computed = recipe.compute(quick)
     data = {name: _stored(item, folder, name) for name, item in computed.items()}
-    figure, picture = recipe.draw(data), folder.with_suffix(".png")
+    figure, picture = recipe.draw(data), _picture(folder)
     note = " (quick mode: not the published settings)" if quick else ""
     figure.suptitle(f"{recipe.source}: {recipe.summary}{note}")
-    figure.savefig(picture, dpi=80 if quick else 130)
+    write_picture(picture, figure, dpi=80 if quick else 130)
     plt.close(figure)
     return picture
+
+
+def _picture(folder: Path) -> Path:
+    return folder.with_suffix(".png")
 
 
 def _stored(item: Any, folder: Path, name: str) -> Any:

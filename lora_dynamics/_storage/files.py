@@ -2,9 +2,12 @@
 
 import json
 import os
+import re
+import shutil
 import uuid
+import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -17,10 +20,18 @@ from .encoding import decode, encode
 
 if TYPE_CHECKING:
     import xarray
+    from matplotlib.figure import Figure
 
 FORMAT_VERSION = 1
 
-DRAFT_SUFFIX = ".partial"
+DRAFT_SUFFIX = checks.DRAFT_SUFFIX
+
+_OTHER_FORMATS = re.compile(
+    r"\.([ct]sv|txt|md|tex|log|jsonl?|toml|ya?ml|xml|html?|xlsx?|ods|docx?"
+    r"|nc4?|cdf|h5|hdf5?|zarr|npy|mat|pkl|pickle|pth?|rds|rdata|parquet|feather|arrow"
+    r"|sqlite|db|gz|bz2|xz|zst|tar|tgz|png|jpe?g|gif|tiff?|webp|svg|pdf|e?ps|py|ipynb)",
+    re.IGNORECASE,
+)
 
 
 def save(path: str | os.PathLike[str], value: Any) -> None:
@@ -28,9 +39,7 @@ def save(path: str | os.PathLike[str], value: Any) -> None:
 
     Lists and dicts of them, of arrays and of numbers work too. A tuple becomes a list.
     """
-    path = checks.output_path("path", path)
-    if path.is_dir():
-        raise ValueError(f"path must name a file, and {str(path)!r} is a folder.")
+    path = checks.output_file("path", path)
     arrays: dict[str, Any] = {}
 
     def store(array: np.ndarray) -> str:
@@ -46,6 +55,17 @@ def save(path: str | os.PathLike[str], value: Any) -> None:
             f"value cannot be stored, as it would not load again: {error}"
         ) from None
     write_arrays(path, header=json.dumps(stamp() | {"value": encoded}), **arrays)
+    if names_another_format(path):  # To refuse it now would lose the caller's work.
+        warnings.warn(
+            f"{path} is an npz archive for ld.load, whatever its suffix says. End its "
+            "name in .npz.",
+            stacklevel=2,
+        )
+
+
+def names_another_format(path: Path) -> bool:
+    """Whether the suffix promises something other than npz, as that of `v0.5` does not."""
+    return bool(_OTHER_FORMATS.fullmatch(path.suffix))
 
 
 def load(path: str | os.PathLike[str]) -> Any:
@@ -73,6 +93,11 @@ def read_arrays(path: Path) -> dict[str, np.ndarray]:
 def write_dataset(path: Path, dataset: "xarray.Dataset") -> None:
     with replacing(path) as draft:
         dataset.assign_attrs(stamp()).to_netcdf(draft, engine="scipy")
+
+
+def write_picture(path: Path, figure: "Figure", dpi: int) -> None:
+    with replacing(path) as draft:
+        figure.savefig(draft, format=path.suffix[1:].lower(), dpi=dpi)
 
 
 def stamp() -> dict[str, Any]:
@@ -103,10 +128,13 @@ def malformed(complaint: str) -> Iterator[None]:
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """A file to write, which becomes `path` only when it is whole."""
+    path = Path(os.path.realpath(path))  # A link stays one.
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{uuid.uuid4().hex}{DRAFT_SUFFIX}")
     try:
         yield draft
+        with suppress(OSError):  # There may be no old file, or no modes on this disk.
+            shutil.copymode(path, draft)
         os.replace(draft, path)
     finally:
         draft.unlink(missing_ok=True)

@@ -1,0 +1,62 @@
+"""Results as labelled datasets, and datasets as tables.
+
+xarray takes half a second to load, so it waits until a file needs it.
+"""
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from .._solution.result import Result, task_name
+from .arguments import PARAMETERS
+
+if TYPE_CHECKING:
+    import pandas
+    import xarray
+
+    from .._studies.tune import Tuning
+
+SERIES = ("error", "forgetting", "transfer", "log_forgetting", "log_transfer")
+_ROWS = {*PARAMETERS, "run", "tau", "step"}
+
+
+def of_result(result: Result) -> "xarray.Dataset":
+    runs = ("run",) * result.status.ndim
+    dimensions = (*runs, "tau", "task")
+    arrays = {name: getattr(result, name) for name in (*SERIES, "status")}
+    tau = np.asarray(result.tau)[(0,) * len(runs)]
+    return _dataset(
+        {name: (dimensions[: x.ndim], np.asarray(x)) for name, x in arrays.items()},
+        {"tau": tau, "task": np.arange(result.tasks)},
+    )
+
+
+def of_tuning(tuning: "Tuning") -> "xarray.Dataset":
+    steps = np.arange(len(tuning.history))
+    variables: dict[str, Any] = {
+        "objective": ("step", tuning.history),
+        "best": ("step", steps == np.nanargmin(tuning.history)),
+    }
+    for name, path in tuning.path.items():
+        variables[name] = ("step", f"{name}_row", f"{name}_column")[: path.ndim], path
+    return _dataset(variables, {"step": steps})
+
+
+def _dataset(variables: dict[str, Any], labels: dict[str, Any]) -> "xarray.Dataset":
+    import xarray
+
+    return xarray.Dataset(variables, labels)
+
+
+def tidy(dataset: "xarray.Dataset") -> "pandas.DataFrame":
+    """A row for each point, run and time. Tasks and entries of matrices are columns."""
+    columns = {}
+    for name, array in dataset.items():
+        across = [each for each in array.dims if each not in _ROWS]
+        for index in np.ndindex(*(array.sizes[each] for each in across)):
+            entry = dict(zip(across, index, strict=True))
+            labels = [task_name(i) if x == "task" else str(i) for x, i in entry.items()]
+            columns["_".join([str(name), *labels])] = array.isel(entry, drop=True)
+    each_dimension = (each for array in dataset.values() for each in array.dims)
+    rows = [each for each in dict.fromkeys(each_dimension) if each in _ROWS]
+    return _dataset(columns, {}).to_dataframe(rows).reset_index()

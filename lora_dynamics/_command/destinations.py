@@ -1,0 +1,73 @@
+"""Where `--out` and `--plot` go: checked before the work, and written whole after it."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from .. import _checks as checks
+from .._storage import files
+from .datasets import tidy
+
+if TYPE_CHECKING:
+    import xarray
+
+_PICTURES = (".png", ".pdf", ".svg", ".jpg")
+_ARCHIVES = (".npz", ".zip")
+
+
+def _write_table(path: Path, dataset: "xarray.Dataset") -> None:
+    with files.replacing(path) as draft:
+        tidy(dataset).to_csv(draft, index=False)
+
+
+_WRITERS = {".csv": _write_table, ".nc": files.write_dataset}
+
+
+class Destinations(NamedTuple):
+    file: Path | None
+    folder: Path | None
+    """A sweep's, which it fills by itself."""
+    picture: Path | None
+
+    def save_result(
+        self, archive: Any, dataset: Callable[[], "xarray.Dataset"]
+    ) -> None:
+        if self.file is None:
+            return
+        if write := _WRITERS.get(self.file.suffix.lower()):
+            write(self.file, dataset())
+        else:
+            files.save(self.file.absolute(), archive)
+
+    def save_picture(self, draw: Callable[[], Any]) -> None:
+        if self.picture is not None:
+            files.write_picture(self.picture, draw().figure, dpi=150)
+
+
+def checked(out: Any, plot: Any, sweep: bool) -> Destinations:
+    file = folder = picture = None
+    if plot is not None:
+        picture = checks.output_file("plot", plot)
+        checks.choice("The suffix of plot", picture.suffix.lower(), _PICTURES)
+    if out is not None:
+        place = checks.path("out", out)
+        suffix, foreign = place.suffix.lower(), files.names_another_format(place)
+        if sweep and (_is_a_folder(out) or not (foreign or suffix in _ARCHIVES)):
+            folder = checks.output_folder("out", out)
+        else:
+            file = checks.output_file("out", out)
+            if (sweep or foreign) and suffix not in _WRITERS:
+                own = "name a folder" if sweep else "in .npz for ld.load"
+                raise ValueError(f"out must end in .csv or .nc, or {own}; got {out!r}.")
+    if picture and (_within(file or folder, picture) or _within(picture, file)):
+        raise ValueError(f"out and plot must lie apart, got {out!r} and {plot!r}.")
+    return Destinations(file, folder, picture)
+
+
+def _is_a_folder(out: str) -> bool:
+    return os.path.isdir(checks.path("out", out)) or not os.path.basename(out)
+
+
+def _within(inner: Path | None, outer: Path | None) -> bool:
+    return bool(inner and outer and inner.resolve().is_relative_to(outer.resolve()))
