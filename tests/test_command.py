@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 
+import matplotlib.pyplot as plt
 import numpy as np
 import pytest
 
@@ -123,12 +124,41 @@ def test_bad_input_is_one_line(command, tmp_path, line, culprit):
     assert culprit in err
 
 
-def test_compiled_code_is_cached_between_runs(tmp_path):
+@pytest.mark.parametrize(
+    ("axes", "labels"),
+    [
+        ("seed=0:4:5 beta=1,2", (r"$\beta$", "forgetting")),
+        ("beta=1:4:4 seed=0:3:4", (r"$\beta$", "forgetting")),
+        ("beta=1:4:4 seed=0,1 noise=0:0.1:4", (r"label noise $\sigma$", r"$\beta$")),
+        ("seed=0,1", ("seed", "forgetting")),
+    ],
+)
+def test_a_sweep_s_picture_averages_over_seeds(command, axes, labels):
+    assert command(f"sweep {SMALL} --times 0:40:5 --axes {axes} --plot p.png")[0] == 0
+    ax = plt.gcf().axes[0]
+    assert (ax.get_xlabel(), ax.get_ylabel()) == labels
+    plt.close("all")
+
+
+@pytest.mark.slow
+def test_compiled_code_is_cached_and_a_damaged_entry_repaired(tmp_path):
     environment = {
         name: value
         for name, value in os.environ.items()
         if not name.startswith(("JAX", "EQX", "XLA"))
     } | {"XDG_CACHE_HOME": str(tmp_path), "HOME": str(tmp_path)}
     program = os.path.join(os.path.dirname(sys.executable), "lora-dynamics")
-    subprocess.run([program, "solve", *SMALL.split()], env=environment, check=True)
-    assert list(tmp_path.rglob("*solve_checked*"))
+
+    def run():
+        words = [program, "solve", *SMALL.split()]
+        done = subprocess.run(words, env=environment, capture_output=True, check=True)
+        return done.stdout, done.stderr
+
+    first = run()
+    (entry,) = tmp_path.rglob("*solve_checked*")
+    whole = entry.read_bytes()
+    (sound := entry.with_name("jit_solve_checked-other-cache")).write_bytes(whole)
+    entry.write_bytes(whole[:100])
+    assert run() == first
+    assert entry.stat().st_size > 0.9 * len(whole)
+    assert sound.exists()

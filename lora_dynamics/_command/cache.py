@@ -1,0 +1,38 @@
+"""The cache of compiled code, which spares later runs the compiling."""
+
+import os
+import re
+import sys
+import warnings
+from pathlib import Path
+
+from platformdirs import user_cache_path
+
+_UNREADABLE = "Error reading persistent compilation cache entry"
+
+
+def enable() -> None:
+    """Before JAX loads, and where the filters of warnings may be changed."""
+    os.environ.setdefault(
+        "JAX_COMPILATION_CACHE_DIR", str(user_cache_path("lora-dynamics"))
+    )
+    os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.2")
+    warnings.filterwarnings("always", re.escape(_UNREADABLE))
+
+
+def discard_entry(warning: str) -> bool:
+    """Delete the damaged entry of which JAX is now warning, if that is what it is doing.
+
+    JAX goes on to compile the code again, but would not write over the old entry. Its
+    warning names only the function, which sound entries share; the key is in the frame
+    that caught the error.
+    """
+    trace = sys.exc_info()[2]
+    if trace is None or not warning.startswith(_UNREADABLE):
+        return False
+    key = trace.tb_frame.f_locals.get("cache_key")
+    try:
+        Path(os.environ["JAX_COMPILATION_CACHE_DIR"], f"{key}-cache").unlink()
+    except OSError:
+        return False
+    return True
