@@ -1,4 +1,5 @@
 import dataclasses
+import inspect
 import json
 import os
 import subprocess
@@ -6,11 +7,13 @@ import sys
 
 import matplotlib.pyplot as plt
 import numpy as np
+import pandas
 import pytest
 
 import lora_dynamics as ld
-from lora_dynamics._command.arguments import PARAMETERS
+from lora_dynamics._command.arguments import PARAMETERS, TOLERANCES
 from lora_dynamics._command.main import main
+from lora_dynamics._status import Doubt
 
 SMALL = (
     "--K 2 --M 1 --activation linear --eta-J 0.2 --eta_h 0.2 --eta-A 0.2 --eta-D 0.2 "
@@ -85,6 +88,34 @@ def test_tune(command):
     assert ld.load("best").eta_A == result["params"]["eta_A"]
     _, table, _ = command(f"{line} --rtol 1e-9 --out tight")
     assert repr(ld.solve(ld.load("tight"), rtol=1e-9)) in table
+
+
+def test_a_tuning_as_a_table(command):
+    line = f"tune {SMALL} --adapter-init cyclic --names eta_A similarity D --steps 3"
+    result = json.loads(command(f"{line} --json --out steps.csv")[1])
+    table = pandas.read_csv("steps.csv")
+    np.testing.assert_allclose(table.objective, result["history"], rtol=1e-12)
+    (found,) = table.D_1_0[table.best]
+    assert found == pytest.approx(result["params"]["D"][1][0], rel=1e-12)
+
+
+@pytest.mark.filterwarnings("always")
+@pytest.mark.parametrize(
+    "job",
+    ["solve", "tune --adapter-init cyclic --names eta_A similarity D --steps 1"],
+    ids=["solve", "tune"],
+)
+def test_a_doubt_is_one_line_beside_the_result(command, job):
+    status, out, err = command(f"{job} {SMALL} --init-std 1e-13 --source-duration 600")
+    lines = [line for line in err.splitlines() if "lora-dynamics" in line]
+    assert status == 0
+    assert "forgetting" in out
+    assert lines == [f"lora-dynamics: warning: {Doubt.TINY_START.message}"]
+
+
+def test_help_states_the_true_default_of_max_steps():
+    default = inspect.signature(ld.solve).parameters["max_steps"].default
+    assert f"({default})" in TOLERANCES["max_steps"]
 
 
 @pytest.mark.filterwarnings("default")

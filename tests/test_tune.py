@@ -1,3 +1,7 @@
+import itertools
+import tracemalloc
+
+import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
@@ -88,3 +92,142 @@ def test_bad_input(names, options, message):
 def test_an_objective_in_numpy_is_explained():
     with pytest.raises(TypeError, match="objective must be a JAX function"):
         ld.tune(PARAMS, NAMES, lambda s: np.sum(np.asarray(s.error)))
+
+
+@pytest.mark.parametrize(
+    "over",
+    [
+        {"seed": range(10**8)},
+        {"seed": range(10**30)},
+        {"seed": range(10**4), "beta": np.linspace(1, 2, 10**4)},
+        dict.fromkeys(["seed", "beta", "noise", "eta_J"], range(100)),
+        {"beta": np.broadcast_to(1.0, 10**8)},
+        {"seed": itertools.count()},
+    ],
+)
+@pytest.mark.parametrize(
+    ("study", "aim"), [(ld.tune, ld.trade_off()), (ld.front, 3)], ids=["tune", "front"]
+)
+def test_too_many_cases_are_refused_before_they_take_memory(study, aim, over):
+    tracemalloc.start()
+    try:
+        with pytest.raises(ValueError, match="over must have at most 100,000 cases"):
+            study(PARAMS, NAMES, aim, over=over)
+        assert tracemalloc.get_traced_memory()[1] < 10**7
+    finally:
+        tracemalloc.stop()
+
+
+def test_front_reads_an_iterator_once():
+    options = {"targets": 2, "steps": 1}
+    once = ld.front(PARAMS, iter(NAMES), over={"seed": iter([1, 2])}, **options)
+    assert once.identical(ld.front(PARAMS, NAMES, over={"seed": [1, 2]}, **options))
+    last = PARAMS.replace(**{name: once[name][-1].values for name in NAMES})
+    errors = [ld.solve(last.replace(seed=seed)).error[-1] for seed in (1, 2)]
+    np.testing.assert_allclose(once.error[-1], np.mean(errors, axis=0), rtol=1e-6)
+
+
+def D_alone(s):
+    return jnp.sum(s.D[0] ** 2) + 1e-30 * s.error[-1].sum()
+
+
+@pytest.mark.parametrize(
+    "optimizer",
+    [
+        optax.chain(
+            optax.sgd(1.5), optax.contrib.reduce_on_plateau(factor=0.25, patience=1)
+        ),
+        optax.polyak_sgd(),
+        optax.contrib.momo(),
+    ],
+    ids=["reduce_on_plateau", "polyak_sgd", "momo"],
+)
+def test_an_optimizer_is_given_the_value(optimizer):
+    D = np.array([[-0.3], [0.2]])
+    best = ld.tune(PARAMS.replace(D=D), NAMES, D_alone, steps=4, optimizer=optimizer)
+    state = optimizer.init(D)
+    for found in best.path["D"]:
+        np.testing.assert_allclose(found, D, rtol=1e-6, atol=1e-12)
+        change, state = optimizer.update(2 * D, state, D, value=jnp.sum(D**2))
+        D = D + change
+
+
+def test_an_optimizer_that_takes_no_value_is_given_none():
+    def update(slopes, state, _):
+        return jax.tree.map(lambda x: -x / 4, slopes), state
+
+    optimizer = optax.GradientTransformationExtraArgs(lambda _: (), update)
+    best = ld.tune(PARAMS, NAMES, D_alone, steps=1, optimizer=optimizer)
+    np.testing.assert_allclose(best.path["D"][1], best.path["D"][0] / 2, atol=1e-12)
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "name"),
+    [
+        (optax.lbfgs(), "ZoomLinesearch"),
+        (
+            optax.chain(optax.sgd(1), optax.scale_by_backtracking_linesearch(3)),
+            "BacktrackingLinesearch",
+        ),
+    ],
+)
+def test_a_line_search_is_refused_before_any_solve(optimizer, name):
+    with pytest.raises(TypeError, match=f"optimizer must .* but it has ScaleBy{name}"):
+        ld.tune(PARAMS, NAMES, lambda _: pytest.fail("solved"), optimizer=optimizer)
+
+
+def test_the_advised_form_of_lbfgs_works():
+    optimizer, aim = optax.lbfgs(1.0, linesearch=None), reach(0.5)
+    assert ld.tune(PARAMS, NAMES, aim, steps=3, optimizer=optimizer).value < 1e-8
+
+
+@pytest.mark.parametrize(
+    ("study", "aim"),
+    [(ld.tune, ld.trade_off()), (ld.front, 2)],
+    ids=["tune", "front"],
+)
+def test_doubts_are_told_once(study, aim):
+    over = {"init_std": [1e-13, 0.2], "source_duration": [600]}
+    with pytest.warns(UserWarning, match="start is so small") as told:
+        study(PARAMS, NAMES, aim, steps=2, over=over)
+    assert [each.filename for each in told] == [__file__]
+
+
+@pytest.mark.slow
+def test_a_new_lambda_compiles_nothing(caplog):
+    def tuned(rate):
+        params = PARAMS.replace(eta_D=lambda tau: jnp.where(tau < 5, rate, 0.1))
+        best = ld.tune(params, ["eta_A"], ld.trade_off(), steps=1)
+        assert best.value == pytest.approx(float(ld.trade_off()(ld.solve(best.params))))
+        return best.value
+
+    first = tuned(0.3)
+    caplog.clear()
+    jax.config.update("jax_log_compiles", True)  # For the workers too.
+    try:
+        assert tuned(0.6) != first
+        jax.jit(lambda x: x)(1)
+    finally:
+        jax.config.update("jax_log_compiles", False)
+    assert (
+        caplog.text.count("Compiling ") == 1
+    )  # The identity, which shows that we hear.
+
+
+@pytest.mark.slow
+def test_precision_is_that_of_the_call():
+    jax.config.update("jax_enable_x64", False)
+    try:
+        params, objective = PARAMS.replace(), ld.trade_off(0.1)
+        with jax.enable_x64(True):
+            best = ld.tune(params, NAMES, objective, steps=1, over={"seed": [0, 0]})
+            plain = ld.tune(params.replace(), NAMES, ld.trade_off(0.1), steps=1)
+            solution = ld.solve(best.params)
+            expected = float(
+                0.1 * solution.forgetting[-1] - 0.9 * solution.transfer[-1]
+            )
+    finally:
+        jax.config.update("jax_enable_x64", True)
+    assert best.path["eta_A"].dtype == np.float64
+    np.testing.assert_array_equal(best.history, plain.history)
+    assert best.value == pytest.approx(expected, rel=1e-10)

@@ -16,14 +16,17 @@ if TYPE_CHECKING:
 
     from .._studies.tune import Tuning
 
-SERIES = ("error", "forgetting", "transfer", "log_forgetting", "log_transfer")
+MEASURES = (
+    *("error", "forgetting", "transfer", "log_forgetting", "log_transfer"),
+    *("status", "doubts"),
+)
 _ROWS = {*PARAMETERS, "run", "tau", "step"}
 
 
 def of_result(result: Result) -> "xarray.Dataset":
     runs = ("run",) * result.status.ndim
     dimensions = (*runs, "tau", "task")
-    arrays = {name: getattr(result, name) for name in (*SERIES, "status")}
+    arrays = {name: getattr(result, name) for name in MEASURES}
     tau = np.asarray(result.tau)[(0,) * len(runs)]
     return _dataset(
         {name: (dimensions[: x.ndim], np.asarray(x)) for name, x in arrays.items()},

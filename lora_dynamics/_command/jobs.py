@@ -2,8 +2,9 @@
 
 import json
 import math
+import warnings
 from collections.abc import Callable, Collection
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -12,7 +13,7 @@ import lora_dynamics as ld
 
 from .. import _checks as checks
 from .._solution.result import task_name
-from . import datasets, destinations
+from . import datasets, destinations, watchdog
 from .arguments import PARAMETERS, TOLERANCES
 
 if TYPE_CHECKING:
@@ -26,6 +27,7 @@ class Report(NamedTuple):
     dataset: Callable[[], "xarray.Dataset"]
     archive: Any = None
     ok: bool = True
+    interrupted: bool = False
 
 
 def run(settings: dict[str, Any]) -> int:
@@ -38,14 +40,21 @@ def run(settings: dict[str, Any]) -> int:
         settings["out"] = places.folder
     given = {name: settings.pop(name) for name in PARAMETERS if name in settings}
     jobs = {"solve": _solve, "simulate": _simulate, "sweep": _sweep, "tune": _tune}
-    report = jobs[command](ld.LoRAParams(**given), **settings)
-    if not report.ok:  # The library has said why, in a warning.
-        return 1
-    # Last first. Each is tried even if an earlier one fails, as on a closed pipe.
-    with ExitStack() as outputs:
-        outputs.callback(places.save_picture, report.draw)
-        outputs.callback(_show, report, as_json)
-        places.save_result(report.archive, report.dataset)
+    params = ld.LoRAParams(**given)
+    guard = nullcontext()
+    if command == "tune":
+        _, guard = ld.tune, watchdog.saving()  # Its imports are not to be waited for.
+    with guard:
+        report = jobs[command](params, **settings)
+        if not report.ok:  # The library has said why, in a warning.
+            return 1
+        # Last first. Each is tried even if an earlier one fails, as on a closed pipe.
+        with ExitStack() as outputs:
+            outputs.callback(places.save_picture, report.draw)
+            outputs.callback(_show, report, as_json)
+            places.save_result(report.archive, report.dataset)
+    if report.interrupted:
+        raise KeyboardInterrupt
     return 0
 
 
@@ -64,7 +73,7 @@ def _simulate(params: ld.LoRAParams, runs: int = 8, **options: Any) -> Report:
 def _series(result: "ld.Solution | ld.Simulation") -> Report:
     return Report(
         repr(result),
-        {name: getattr(result, name) for name in ("tau", *datasets.SERIES, "status")},
+        {name: getattr(result, name) for name in ("tau", *datasets.MEASURES)},
         lambda: ld.plot.errors(result),
         lambda: datasets.of_result(result),
         archive=result,
@@ -129,13 +138,20 @@ def _tune(
     tuned = {name: getattr(tuning.params, name) for name in tuning.path}
     data = {"params": tuned, "value": tuning.value, "history": tuning.history}
     accuracy = {name: options[name] for name in TOLERANCES if name in options}
-    table = f"{tuning!r}\n{ld.solve_lora(tuning.params, **accuracy)!r}"
+    table, interrupted = repr(tuning), tuning.interrupted
+    if not interrupted:
+        try:  # `tune` has told of any doubts.
+            with warnings.catch_warnings(action="ignore"):
+                table += f"\n{ld.solve_lora(tuning.params, **accuracy)!r}"
+        except KeyboardInterrupt:
+            interrupted = True
     return Report(
         table,
         data,
         lambda: ld.plot.history(tuning),
         lambda: datasets.of_tuning(tuning),
         archive=tuning.params,
+        interrupted=interrupted,
     )
 
 

@@ -13,7 +13,7 @@ from contextlib import contextmanager
 GRACE = 1.5
 """The seconds that the work has to stop by itself."""
 
-_saving = threading.Lock()
+_saving, _pressed = threading.Lock(), threading.Event()
 
 
 @contextmanager
@@ -28,7 +28,10 @@ def watching(leave: Callable[[], object]) -> Iterator[None]:
 
     def watch() -> None:
         while heard := ours.recv(1):
-            if heard[0] == signal.SIGINT and not ended.wait(GRACE):
+            if heard[0] != signal.SIGINT:
+                continue
+            _pressed.set()
+            if not ended.wait(GRACE):
                 with _saving:
                     if not ended.wait(0.2):  # What was saving is about to end.
                         leave()
@@ -44,10 +47,13 @@ def watching(leave: Callable[[], object]) -> Iterator[None]:
         pythons.close()
         thread.join()
         ours.close()
+        _pressed.clear()
 
 
 @contextmanager
 def saving() -> Iterator[None]:
     """Work within is left to finish, as it stops by itself and has something to keep."""
     with _saving:
+        if _pressed.is_set():  # Some imports swallow the exception.
+            raise KeyboardInterrupt
         yield

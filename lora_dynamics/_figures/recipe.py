@@ -11,6 +11,7 @@ from matplotlib.figure import Figure
 import lora_dynamics as ld
 
 from .. import _checks as checks
+from .._interrupt import stoppable
 from .._storage.files import write_dataset, write_picture
 
 Data = dict[str, Any]
@@ -35,7 +36,9 @@ def require_writable(folder: Path) -> None:
 
 def make(recipe: Recipe, folder: Path, quick: bool) -> Path:
     """Write the data into `folder`, and draw the picture beside it from those files."""
-    computed = recipe.compute(quick)
+    with stoppable() as stop:
+        computed = recipe.compute(quick)
+    stop.check()  # An interrupted tuning returns, but makes no figure.
     data = {name: _stored(item, folder, name) for name, item in computed.items()}
     figure, picture = recipe.draw(data), _picture(folder)
     note = " (quick mode: not the published settings)" if quick else ""

@@ -1,6 +1,8 @@
 """The least forgetting that each level of transfer allows."""
 
+import warnings
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,15 +11,23 @@ import xarray
 from .. import _checks as checks
 from .._experiment.experiment import Experiment, Model
 from .._experiment.lora import LoRAParams
-from .._experiment.paths import get, put
+from .._interrupt import Stop
 from .._solution.result import ERROR_FLOOR
-from .._solution.solve import solve
+from .._solution.solution import Solution
 from .._status import Status
-from .grid import Grid
+from .cases import Cases, Values
+from .descent import (
+    Descent,
+    Step,
+    best_of,
+    interruptible,
+    quiet_solves,
+    require_solved,
+    warn_of_doubts,
+)
 from .objectives import least_forgetting
-from .tune import require_solved, tune
 
-_SOLVE_OPTIONS = ("times", "start", "rtol", "atol", "max_steps")
+_MEASURES = ("forgetting", "transfer", "error")
 _MOST_TARGETS = 2**16
 
 
@@ -42,48 +52,62 @@ def front(
     Returns:
         Along `target_error`: the final `forgetting`, `transfer` and `error`, averaged if
         `over` is given; whether the target was `reached`; and each tuned parameter.
+        After Ctrl-C it holds the targets begun, and its attribute `interrupted` is 1.
     """
     checks.require_type("model", model, Experiment, LoRAParams)
     checks.integer("The model's number of tasks", model.experiment().start.tasks, 2)
-    options = {
-        name: tune_options[name] for name in _SOLVE_OPTIONS if name in tune_options
-    }
-    over = tune_options.get("over")
-    grid = Grid(model, {} if over is None else over, "over")
+    descent = Descent(model, names, steps=steps, **tune_options)
+    with interruptible() as stop:
+        if not checks.is_list(targets):
+            count = checks.integer("targets", targets, 1, _MOST_TARGETS)
+            targets = _spread(count, descent.cases, stop)
+        targets = checks.real("targets", targets, checks.POSITIVE, shape=None)
+        targets = np.unique(targets)
+        checks.integer("The number of targets", len(targets), 1, _MOST_TARGETS)
 
-    def finals(model: Model) -> dict[str, np.ndarray]:
-        solutions = [
-            solve(put(model, x), **options) for x in grid.points(list(grid.axes))
-        ]
-        require_solved(Status(max(int(each.status) for each in solutions)))
-        return {
-            name: np.array([getattr(solution, name)[-1] for solution in solutions])
-            for name in ("forgetting", "transfer", "error")
-        }
-
-    if not checks.is_list(targets):
-        count = checks.integer("targets", targets, 1, _MOST_TARGETS)
-        own = finals(model)
-        last, switch = own["error"][:, 1], own["error"][:, 1] + own["transfer"]
-        ends = np.maximum([1.01 * last.max(), switch.max()], ERROR_FLOOR)
-        targets = np.geomspace(ends[0], ends[1], count, endpoint=False)
-    targets = np.unique(checks.real("targets", targets, checks.POSITIVE, shape=None))
-    checks.integer("The number of targets", len(targets), 1, _MOST_TARGETS)
-
-    rows = []
-    for target in targets:
-        tuning = tune(
-            model, names, least_forgetting(target), steps=steps, **tune_options
-        )
-        model, final = tuning.params, finals(tuning.params)
-        row = xarray.Dataset({"reached": (final["error"][:, 1] <= target).all()})
-        for name, values in final.items():
-            row[name] = ("task",) * (name == "error"), values.mean(axis=0)
-        for name in tuning.path:
-            value = np.asarray(get(model, name))
-            row[name] = (
-                [f"{name}_{axis}" for axis in ("row", "column")[: value.ndim]],
-                value,
+        runs: list[list[Step]] = []
+        try:
+            for target in targets:
+                start = best_of(runs[-1]).values if runs else descent.start
+                objective, watch = least_forgetting(target), partial(_finals, target)
+                if done := descent.run(objective, start, stop, watch):
+                    runs.append(done)
+                stop.check()
+        except KeyboardInterrupt:
+            stop.request()
+            if not runs:
+                raise
+            warnings.warn(
+                f"The front was interrupted after {len(runs[-1]) - 1} of {steps} steps "
+                f"for target {len(runs)} of {len(targets)}, and holds the points so far.",
+                stacklevel=2,
             )
-        rows.append(row)
-    return xarray.concat(rows, "target_error").assign_coords(target_error=targets)
+        warn_of_doubts([step for done in runs for step in done])
+        points = xarray.concat([_row(best_of(done)) for done in runs], "target_error")
+        points.attrs["interrupted"] = int(stop.flags[0])  # netCDF has no booleans.
+        return points.assign_coords(target_error=targets[: len(runs)])
+
+
+def _spread(count: int, cases: Cases, stop: Stop) -> np.ndarray:
+    ends = np.full(2, ERROR_FLOOR)
+    with quiet_solves():
+        for solution in cases.solutions(stop):
+            require_solved(Status(int(solution.status)))
+            last = solution.error[-1, 1]
+            ends = np.maximum(ends, [1.01 * last, last + solution.transfer[-1]])
+    return np.geomspace(ends[0], ends[1], count, endpoint=False)
+
+
+def _finals(target: float, solution: Solution) -> Values:
+    finals = {name: np.asarray(getattr(solution, name))[-1] for name in _MEASURES}
+    return finals | {"missed": float(finals["error"][1] > target)}
+
+
+def _row(step: Step) -> xarray.Dataset:
+    means = step.found.watched
+    row = xarray.Dataset({"reached": means["missed"] == 0})
+    for name in _MEASURES:
+        row[name] = ("task",) * (name == "error"), means[name]
+    for name, value in step.values.items():
+        row[name] = [f"{name}_{x}" for x in ("row", "column")[: value.ndim]], value
+    return row

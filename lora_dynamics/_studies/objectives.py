@@ -22,8 +22,8 @@ def least_forgetting(target_error: float, *, penalty: float = 1.0) -> Objective:
     Above the target it adds `penalty` × log(ε_B / target), which leads back, and 1000,
     so that any point that meets the target beats any that does not.
     """
-    target = checks.real("target_error", target_error, checks.POSITIVE)
-    weight = checks.real("penalty", penalty, checks.POSITIVE)
+    target = _number("target_error", target_error, checks.POSITIVE)
+    weight = _number("penalty", penalty, checks.POSITIVE)
 
     def objective(solution: Solution) -> Array:
         excess = jnp.log(jnp.maximum(solution.error[-1, 1], ERROR_FLOOR) / target)
@@ -36,8 +36,14 @@ def least_forgetting(target_error: float, *, penalty: float = 1.0) -> Objective:
 
 def trade_off(weight: float = 0.5) -> Objective:
     """`weight` × final forgetting − (1 − `weight`) × final transfer."""
-    w = checks.real("weight", weight, checks.PROBABILITY)
+    w = _number("weight", weight, checks.PROBABILITY)
     return _needing_two_tasks(lambda s: w * s.forgetting[-1] - (1 - w) * s.transfer[-1])
+
+
+def _number(name: str, value: Any, domain: checks.Domain) -> Any:
+    """A Python float, which takes the precision in which the objective is used."""
+    checked = checks.real(name, value, domain)
+    return checked if checks.is_traced(value) else float(value)
 
 
 def _needing_two_tasks(objective: Objective) -> Objective:
