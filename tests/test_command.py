@@ -1,15 +1,19 @@
 import dataclasses
+import inspect
 import json
 import os
 import subprocess
 import sys
 
+import matplotlib.pyplot as plt
 import numpy as np
+import pandas
 import pytest
 
 import lora_dynamics as ld
-from lora_dynamics._command.arguments import PARAMETERS
+from lora_dynamics._command.arguments import PARAMETERS, TOLERANCES
 from lora_dynamics._command.main import main
+from lora_dynamics._status import Doubt
 
 SMALL = (
     "--K 2 --M 1 --activation linear --eta-J 0.2 --eta_h 0.2 --eta-A 0.2 --eta-D 0.2 "
@@ -86,6 +90,34 @@ def test_tune(command):
     assert repr(ld.solve(ld.load("tight"), rtol=1e-9)) in table
 
 
+def test_a_tuning_as_a_table(command):
+    line = f"tune {SMALL} --adapter-init cyclic --names eta_A similarity D --steps 3"
+    result = json.loads(command(f"{line} --json --out steps.csv")[1])
+    table = pandas.read_csv("steps.csv")
+    np.testing.assert_allclose(table.objective, result["history"], rtol=1e-12)
+    (found,) = table.D_1_0[table.best]
+    assert found == pytest.approx(result["params"]["D"][1][0], rel=1e-12)
+
+
+@pytest.mark.filterwarnings("always")
+@pytest.mark.parametrize(
+    "job",
+    ["solve", "tune --adapter-init cyclic --names eta_A similarity D --steps 1"],
+    ids=["solve", "tune"],
+)
+def test_a_doubt_is_one_line_beside_the_result(command, job):
+    status, out, err = command(f"{job} {SMALL} --init-std 1e-13 --source-duration 600")
+    lines = [line for line in err.splitlines() if "lora-dynamics" in line]
+    assert status == 0
+    assert "forgetting" in out
+    assert lines == [f"lora-dynamics: warning: {Doubt.TINY_START.message}"]
+
+
+def test_help_states_the_true_default_of_max_steps():
+    default = inspect.signature(ld.solve).parameters["max_steps"].default
+    assert f"({default})" in TOLERANCES["max_steps"]
+
+
 @pytest.mark.filterwarnings("default")
 def test_a_diverging_solve_prints_no_result(command):
     status, out, err = command(f"solve {SMALL} --times 0:40:5 --eta-J 1e4")
@@ -123,12 +155,41 @@ def test_bad_input_is_one_line(command, tmp_path, line, culprit):
     assert culprit in err
 
 
-def test_compiled_code_is_cached_between_runs(tmp_path):
+@pytest.mark.parametrize(
+    ("axes", "labels"),
+    [
+        ("seed=0:4:5 beta=1,2", (r"$\beta$", "forgetting")),
+        ("beta=1:4:4 seed=0:3:4", (r"$\beta$", "forgetting")),
+        ("beta=1:4:4 seed=0,1 noise=0:0.1:4", (r"label noise $\sigma$", r"$\beta$")),
+        ("seed=0,1", ("seed", "forgetting")),
+    ],
+)
+def test_a_sweep_s_picture_averages_over_seeds(command, axes, labels):
+    assert command(f"sweep {SMALL} --times 0:40:5 --axes {axes} --plot p.png")[0] == 0
+    ax = plt.gcf().axes[0]
+    assert (ax.get_xlabel(), ax.get_ylabel()) == labels
+    plt.close("all")
+
+
+@pytest.mark.slow
+def test_compiled_code_is_cached_and_a_damaged_entry_repaired(tmp_path):
     environment = {
         name: value
         for name, value in os.environ.items()
         if not name.startswith(("JAX", "EQX", "XLA"))
     } | {"XDG_CACHE_HOME": str(tmp_path), "HOME": str(tmp_path)}
     program = os.path.join(os.path.dirname(sys.executable), "lora-dynamics")
-    subprocess.run([program, "solve", *SMALL.split()], env=environment, check=True)
-    assert list(tmp_path.rglob("*solve_checked*"))
+
+    def run():
+        words = [program, "solve", *SMALL.split()]
+        done = subprocess.run(words, env=environment, capture_output=True, check=True)
+        return done.stdout, done.stderr
+
+    first = run()
+    (entry,) = tmp_path.rglob("*solve_checked*")
+    whole = entry.read_bytes()
+    (sound := entry.with_name("jit_solve_checked-other-cache")).write_bytes(whole)
+    entry.write_bytes(whole[:100])
+    assert run() == first
+    assert entry.stat().st_size > 0.9 * len(whole)
+    assert sound.exists()
