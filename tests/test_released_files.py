@@ -1,4 +1,4 @@
-"""Files written by release 0.1.0, at format version 1, must open for ever.
+"""Files that a release has written, at any format version, must open for ever.
 
 Never write them again: a new format gets a new folder beside `stored/version-1`.
 """
@@ -16,6 +16,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import lora_dynamics as ld
 from lora_dynamics._figures.table import FIGURES
+from lora_dynamics._studies.plan import Plan
 
 FOLDER = Path(__file__).parent / "stored" / "version-1"
 
@@ -53,6 +54,11 @@ DESCRIPTIONS = {
 
 def sweep(out):
     return ld.sweep(PARAMS, AXES, times=TIMES, out=out, chunk_size=2)
+
+
+def doubtful_sweep(out):
+    axes = {"eta_D": [0, 0.2], "seed": [0, 1]}
+    return ld.sweep(PARAMS, axes, times=TIMES, out=out, chunk_size=2)
 
 
 @pytest.mark.parametrize("name", DESCRIPTIONS)
@@ -119,6 +125,18 @@ def test_half_finished_sweep_resumes(tmp_path):
     xarray.testing.assert_equal(resumed.sel(seed=0), whole.sel(seed=0))
     xarray.testing.assert_allclose(resumed, whole, rtol=1e-4, atol=1e-12)
     xarray.testing.assert_equal(xarray.load_dataset(folder / "result.nc"), resumed)
+
+
+def test_version_2_sweep_is_read_and_not_computed(tmp_path, monkeypatch):
+    monkeypatch.setattr(Plan, "computation", lambda *_, **__: None)
+    folder = shutil.copytree(
+        FOLDER.with_name("version-2") / "sweep", tmp_path / "sweep"
+    )
+    stored = xarray.load_dataset(folder / "result.nc")
+    assert stored.format_version == 2
+    assert_array_equal(stored.doubts != 0, [[True, True], [False, False]])
+    with pytest.warns(UserWarning, match="2 of 4 points may mislead"):
+        xarray.testing.assert_equal(doubtful_sweep(folder), stored)
 
 
 def test_figure_can_be_drawn_from_its_data():

@@ -1,16 +1,16 @@
 import json
-import os
-import socket
-import subprocess
-import sys
 import time
 
 import numpy as np
 import pytest
 import xarray
+from sweep_helpers import contents, finish, start_script
 
 import lora_dynamics as ld
+from lora_dynamics._experiment.paths import put
+from lora_dynamics._status import Doubt
 from lora_dynamics._studies import points, sweep
+from lora_dynamics._studies.grid import Grid
 from lora_dynamics._studies.sharing import plan_sharing
 
 PARAMS = ld.LoRAParams(
@@ -100,7 +100,7 @@ def test_failed_point_spares_its_neighbours_values_and_gradients():
 
 
 def test_a_gradient_in_the_source_stage_stops_it_being_shared():
-    grid = sweep.Grid(PARAMS, AXES, "axes")
+    grid = Grid(PARAMS, AXES, "axes")
     assert plan_sharing(grid, grid.variants(), ["beta"], None, None) == (1, ["seed"])
     assert plan_sharing(grid, grid.variants(), ["eta_h"], None, None) == (0, [])
 
@@ -117,7 +117,7 @@ def test_result_opens_in_plain_xarray_and_damage_is_recomputed(tmp_path, solved)
     grid = run(out=tmp_path, chunk_size=2)
     stored = xarray.load_dataset(tmp_path / "result.nc")
     xarray.testing.assert_identical(stored, grid)
-    assert stored.format_version == 1
+    assert stored.format_version == 2
     assert stored.library_version == ld.__version__
     assert json.loads(stored.configuration)["dict"]["model"]["dict"]["K"] == 2
 
@@ -133,37 +133,23 @@ def test_result_opens_in_plain_xarray_and_damage_is_recomputed(tmp_path, solved)
 
 
 def test_another_sweeps_folder_is_refused_untouched(tmp_path):
-    def contents():
-        return {
-            path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()
-        }
-
     run(out=tmp_path / "grid")
-    before = contents()
+    before = contents(tmp_path)
     with pytest.raises(ValueError, match="another sweep, which differs in its axes"):
         run(AXES | {"beta": [2]}, out=tmp_path / "grid")
     with pytest.raises(ValueError, match="something else"):
         run(out=tmp_path)
-    assert contents() == before
-
-
-def start_script(tmp_path, setup, call):
-    ld.save(tmp_path / "params.npz", PARAMS)
-    script = (
-        f"import jax, numpy as np, lora_dynamics as ld\n{setup}\n"
-        f"params, times = ld.load('params.npz'), {TIMES}\n{call}"
-    )
-    return subprocess.Popen([sys.executable, "-c", script], cwd=tmp_path)
+    assert contents(tmp_path) == before
 
 
 def test_a_killed_sweep_resumes(tmp_path, solved):
     axes = AXES | {"beta": np.linspace(0, 1, 100).tolist()}
-    call = f"ld.sweep(params, {axes}, times=times, out='grid')"
-    process = start_script(tmp_path, "", call)
+    script = f"from test_sweep import run\nrun({axes}, out='grid')"
+    process = start_script(tmp_path, script)
     while process.poll() is None and not list(tmp_path.glob("grid/chunks/*.npz")):
         time.sleep(0.01)
     process.kill()
-    process.wait()
+    finish(process)
     kept = 16 * len(list(tmp_path.glob("grid/chunks/*.npz")))
     assert 0 < kept < 400
     resumed = run(axes, out=tmp_path / "grid")
@@ -171,35 +157,30 @@ def test_a_killed_sweep_resumes(tmp_path, solved):
     xarray.testing.assert_identical(resumed, run(axes))
 
 
-def test_two_processes_share_one_sweep(tmp_path, monkeypatch):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        address = f"127.0.0.1:{probe.getsockname()[1]}"
-    for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
-        monkeypatch.delenv(name)
-    setup = (
-        "jax.distributed.initialize({0!r}, 2, {1}, coordinator_bind_address={0!r}, "
-        "cluster_detection_method='deactivate', initialization_timeout=120)"
-    )
-    # No stage is shared, so each process compiles only once.
-    axes = {"eta_h": [0.1, 0.2, 0.3], "seed": AXES["seed"], "noise": [0, 0.1]}
-    call = (
-        "name = str(jax.process_index())\n"
-        f"grid = ld.sweep(params, {axes}, times=times, chunk_size=5, out=name)\n"
-        "grid.to_netcdf(name + '.nc')"
-    )
-    processes = [start_script(tmp_path, setup.format(address, i), call) for i in (0, 1)]
-    try:
-        assert [process.wait(300) for process in processes] == [0, 0]
-    finally:
-        for process in processes:
-            process.kill()
-    for index, chunks in enumerate([[0, 2], [1]]):
-        assert_points_equal_solves(xarray.load_dataset(tmp_path / f"{index}.nc"), axes)
-        assert (
-            sorted(int(path.stem) for path in tmp_path.glob(f"{index}/chunks/*"))
-            == chunks
-        )
+@pytest.mark.parametrize("runs", [None, 16])
+def test_doubts_are_kept_and_told_once(runs, tmp_path):
+    params, axes = PARAMS.replace(N=50), {"eta_D": [0, 0.2]}  # D starts at 0.
+    for _ in "computed", "resumed":
+        with pytest.warns(UserWarning, match="adapter .* can never move") as heard:
+            grid = ld.sweep(params, axes, times=TIMES, runs=runs, out=tmp_path)
+        assert [warning.filename for warning in heard] == [__file__]
+        assert str(heard[0].message).startswith("16 of 32" if runs else "1 of 2")
+        assert (grid.doubts[0] == Doubt.IDLE_ADAPTER).all()
+        assert not grid.doubts[1].any()
+        assert np.isfinite(grid.error).all()
+    assert "doubts" not in ld.sweep(params, {"eta_D": [0.2]}, times=TIMES, runs=runs)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["stages[7].beta", "stages[7].duration"])
+def test_many_stages(name):
+    source, target = PARAMS.experiment().stages
+    stages = [stage.replace(duration=2) for stage in [source, target] * 6]
+    model, times = PARAMS.experiment().replace(stages=stages), np.linspace(0, 22, 90)
+    grid = ld.sweep(model, {name: [0.1, 9]}, times=times)
+    for value, errors in zip([0.1, 9], grid.error, strict=True):
+        solution = ld.solve(put(model, {name: value}), times=times)
+        np.testing.assert_allclose(errors, solution.error, atol=1e-10)
 
 
 @pytest.mark.parametrize(

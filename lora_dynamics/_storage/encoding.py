@@ -5,7 +5,6 @@ The names of the classes and of their fields are part of the stored format.
 
 import dataclasses
 import json
-import re
 import reprlib
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -16,6 +15,7 @@ import numpy as np
 
 from .. import _checks as checks
 from .._experiment import lora  # noqa: F401  (defines the classes)
+from .._experiment.function import Function
 from .._record import Record
 from .._solution import simulation, solution  # noqa: F401  (defines the classes)
 from .._state.overlaps import Overlaps
@@ -29,9 +29,8 @@ def _subclasses(base: type) -> Iterator[type]:
 
 
 def _types() -> dict[str, type]:
-    return {
-        cls.__name__: cls for base in (Record, Overlaps) for cls in _subclasses(base)
-    }
+    own = (cls for base in (Record, Overlaps) for cls in _subclasses(base))
+    return {cls.__name__: cls for cls in own if cls is not Function}  # That is code.
 
 
 def _inline(array: np.ndarray) -> Any:
@@ -76,13 +75,6 @@ def _keys(items: dict[Any, Any]) -> dict[str, Any]:
             f"differently, got {reprlib.repr(list(items))}."
         )
     return {"keys": list(items)}
-
-
-def describe(code: Any) -> str:
-    """A user's schedule or activation as text: enough to tell it from another."""
-    traced = jax.make_jaxpr(code)(0.0)
-    constants = [np.asarray(each).tolist() for each in traced.consts]
-    return re.sub(r" at 0x\w+", "", f"{traced} with {constants}")
 
 
 def encode(

@@ -2,112 +2,141 @@
 
 import hashlib
 import json
-import os
+import threading
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import filelock
 import numpy as np
 import xarray
 
 from .. import _checks as checks
-from .encoding import decode, describe, encode
-from .files import (
-    DRAFT_SUFFIX,
-    malformed,
-    read_arrays,
-    replacing,
-    require_readable,
-    stamp,
-    write_arrays,
-    write_dataset,
-)
+from .files import DRAFT_SUFFIX, malformed, read_arrays, replacing, stamp, write_arrays
+from .netcdf import write_netcdf
+
+FORMAT_VERSION = 2
+
+_LOCK = ".lock"
+
+
+def sweep_stamp() -> dict[str, Any]:
+    return stamp() | {"format_version": FORMAT_VERSION}
+
+
+def hash_of(configuration: Any) -> str:
+    return hashlib.sha256(json.dumps(configuration).encode()).hexdigest()
+
+
+class Manifest(NamedTuple):
+    """Which sweep a folder holds."""
+
+    configuration: Any
+    """All that decides the numbers, encoded."""
+    chunk_size: int
+    version_1_hash: str | None = None
+    """The hash on any chunks that were written in format version 1."""
+    format_version: int = FORMAT_VERSION
 
 
 class SweepFolder:
-    """`sweep.json` says which sweep this is, `chunks/` holds its parts, `result.nc` all.
+    """`sweep.json` says which sweep this is, `chunks/` holds its parts, `result.nc` all."""
 
-    Building one only reads, and raises if the folder holds anything else.
-    """
-
-    def __init__(
-        self,
-        path: str | os.PathLike[str],
-        configuration: dict[str, Any],
-        chunk_size: int,
-    ) -> None:
-        self.path = Path(path)
+    def __init__(self, path: Path) -> None:
+        self.path = path.resolve()
         self._manifest = self.path / "sweep.json"
-        encoded = encode(configuration, foreign=describe)
-        self.description = stamp() | {
-            "hash": hashlib.sha256(json.dumps(encoded).encode()).hexdigest(),
-            "chunk_size": chunk_size,
-            "configuration": encoded,
-        }
-        if self._manifest.exists():
-            self.description = self._stored(configuration)
-        elif self.path.exists() and (
-            not self.path.is_dir()
-            or any(entry.suffix != DRAFT_SUFFIX for entry in self.path.iterdir())
-        ):
+        self._chunks, self._result = self.path / "chunks", self.path / "result.nc"
+        self._writing, self._held = threading.Lock(), False
+
+    def manifest(self) -> Manifest | None:
+        """None if the folder is free. Raises if it holds anything but a sweep."""
+        if self.path.exists() and not self.path.is_dir():
+            raise self._occupied()
+        entries = list(self.path.iterdir()) if self.path.exists() else []
+        if self._manifest not in entries:
+            if any(x.suffix != DRAFT_SUFFIX and x.name != _LOCK for x in entries):
+                raise self._occupied()
+            return None
+        with self.unless_damaged():
+            stored = json.loads(self._manifest.read_bytes())
+            version = checks.integer("format_version", stored["format_version"], 1)
+        if version > FORMAT_VERSION:
             raise ValueError(
-                f"out must be a new or empty folder, or hold this sweep, and {self.path} "
-                "holds something else."
+                f"{self._manifest} has format version {version}, and this release reads "
+                f"up to {FORMAT_VERSION}. Upgrade lora-dynamics."
+            )
+        with self.unless_damaged():
+            if stored["hash"] != hash_of(stored["configuration"]):
+                raise ValueError("its hash is not that of its configuration.")
+            return Manifest(
+                stored["configuration"],
+                checks.integer("chunk_size", stored["chunk_size"], 1),
+                stored["hash"] if version == 1 else stored["version_1_hash"],
+                version,
             )
 
-    @property
-    def chunk_size(self) -> int:
-        """That of the first run, which later ones keep."""
-        return self.description["chunk_size"]
+    def unless_damaged(self) -> AbstractContextManager[None]:
+        return malformed(
+            f"out={str(self.path)!r} holds another sweep, or a damaged sweep.json"
+        )
 
-    def read(self, index: int) -> np.ndarray | None:
+    @contextmanager
+    def held(self) -> Iterator[bool]:
+        """Allow writing, and tell whether this process got the lock.
+
+        The system frees the lock of a process that is killed.
+        """
+        for place, is_fit in (self._chunks, Path.is_dir), (self._result, Path.is_file):
+            if place.exists() and not is_fit(place):
+                raise self._occupied()
+            checks.output_path("out", place)
+        self.path.mkdir(parents=True, exist_ok=True)
+        lock = filelock.FileLock(self.path / _LOCK)
+        with suppress(filelock.Timeout):
+            lock.acquire(blocking=False)
+        try:
+            self._held = True
+            yield lock.is_locked
+        finally:
+            with self._writing:  # A worker that outlives the sweep must write no more.
+                self._held = False
+            lock.release()
+
+    def declare(self, manifest: Manifest) -> None:
+        content = sweep_stamp() | {"hash": hash_of(manifest.configuration)}
+        with self._writing:
+            if self._held:
+                with replacing(self._manifest) as draft:
+                    draft.write_text(json.dumps(content | manifest._asdict()))
+
+    def read(self, index: int, label: str) -> np.ndarray | None:
         """A finished chunk; None if it is missing, damaged or from elsewhere."""
         try:
             chunk = read_arrays(self._chunk(index))
-            return chunk["rows"] if chunk["label"] == self._label(index) else None
+            return chunk["rows"] if chunk["label"] == f"{label}/{index}" else None
         except (OSError, KeyError, ValueError):
             return None
 
-    def write(self, index: int, rows: np.ndarray) -> None:
-        # Not before the first result, so that a refused call leaves the folder free.
-        if not self._manifest.exists():
-            with replacing(self._manifest) as draft:
-                draft.write_text(json.dumps(self.description))
-        write_arrays(self._chunk(index), rows=rows, label=self._label(index))
+    def chunks(self, label: str) -> Iterator[np.ndarray]:
+        """All that `read` would give."""
+        names = (path.stem for path in self._chunks.glob("*.npz"))
+        found = (self.read(int(name), label) for name in names if name.isdecimal())
+        return (rows for rows in found if rows is not None)
+
+    def write(self, index: int, label: str, rows: np.ndarray) -> None:
+        with self._writing:
+            if self._held:
+                write_arrays(self._chunk(index), rows=rows, label=f"{label}/{index}")
 
     def finish(self, dataset: xarray.Dataset) -> None:
-        write_dataset(self.path / "result.nc", dataset)
+        write_netcdf(self._result, dataset)
 
     def _chunk(self, index: int) -> Path:
-        return self.path / "chunks" / f"{index:06d}.npz"
+        return self._chunks / f"{index:06d}.npz"
 
-    def _label(self, index: int) -> str:
-        return f"{self.description['hash']}/{self.chunk_size}/{index}"
-
-    def _stored(self, configuration: dict[str, Any]) -> dict[str, Any]:
-        complaint = (
-            f"out={str(self.path)!r} holds another sweep, or a damaged sweep.json"
+    def _occupied(self) -> ValueError:
+        return ValueError(
+            f"out must be a new or empty folder, or hold this sweep, and {self.path} "
+            "holds something else."
         )
-        with malformed(complaint):
-            stored = json.loads(self._manifest.read_bytes())
-        require_readable(stored, self._manifest)
-        with malformed(complaint):
-            checks.integer("chunk_size", stored["chunk_size"], 1)
-            if stored["hash"] == self.description["hash"]:
-                return stored
-            # Through the classes, so that parameters added since get their defaults.
-            theirs = decode(stored["configuration"])
-            differing = [
-                name
-                for name, ours in configuration.items()
-                if _text(ours) != _text(theirs.get(name))
-            ]
-        if differing:
-            raise ValueError(
-                f"out={str(self.path)!r} holds another sweep, which differs in its "
-                f"{' and '.join(differing)}. Choose another folder."
-            )
-        return stored
-
-
-def _text(value: Any) -> str:
-    return json.dumps(encode(value, foreign=describe))

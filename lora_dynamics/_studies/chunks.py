@@ -2,81 +2,82 @@
 
 import math
 from collections.abc import Callable
+from contextlib import closing
 
-import jax
 import numpy as np
-from jaxtyping import Array
 from tqdm.auto import tqdm
 
 from .. import _checks as checks
-from .._experiment.experiment import Experiment, Model
+from .._experiment.experiment import Model
 from .._experiment.times import count_times
 from .._solution.solve import MAX_STEPS
 from .._state.draw import count_rows
-from .._storage.sweep_folder import SweepFolder
-from .columns import Columns
-from .grid import Grid
+from .plan import Plan
 from .points import Values
-from .workers import across_machines, on_cpu, wait_for_all_machines
+from .resuming import Checkpoints
+from .team import Team
+from .workers import check_stop, in_parallel, on_cpu
 
 
-def default_chunk_size(
-    grid: Grid,
-    experiments: list[Experiment],
-    times: Array | None,
-    slopes: int,
-    runs: int | None,
-) -> int:
-    if runs:
+def default_chunk_size(plan: Plan) -> int:
+    if plan.runs:
         return 1
     if on_cpu():
-        return max(1, min(16, grid.size // 16))
+        return max(1, min(16, plan.grid.size // 16))
     # As many lanes as fit in the memory limit, by a rough count of the largest arrays.
-    rows = max(count_rows(each.start) for each in experiments)
-    states = 8 * count_times(times, experiments[0]) * (1 + slopes)
+    rows = max(count_rows(each.start) for each in plan.experiments)
+    slopes = len(plan.gradient)
+    states = 8 * count_times(plan.times, plan.experiments[0]) * (1 + slopes)
     tape = MAX_STEPS // 4 if slopes else 0
     return max(1, min(4096, checks.MAX_BYTES // (8 * rows**2 * (states + tape + rows))))
 
 
 def fill(
-    grid: Grid,
-    variants: list[Model],
-    order: list[str],
+    plan: Plan,
     compute: Callable[[Model, Values, int], Values],
-    columns: Columns,
     size: int,
-    folder: SweepFolder | None,
+    folder: Checkpoints | None,
+    team: Team,
     progress: bool,
 ) -> np.ndarray:
     """A row for each point, with a dimension for each axis."""
+    grid, variants, order, columns = plan.grid, plan.variants, plan.order, plan.columns
     per_variant = grid.size // len(variants)
     chunks = math.ceil(per_variant / size)
 
-    def place(chunk: int) -> tuple[int, np.ndarray]:
+    table = np.empty((len(variants), per_variant, columns.width), columns.dtype)
+
+    def place(chunk: int) -> tuple[int, slice]:
         variant, part = divmod(chunk, chunks)
-        return variant, np.arange(part * size, min((part + 1) * size, per_variant))
+        return variant, slice(part * size, min((part + 1) * size, per_variant))
 
     def work(chunk: int) -> np.ndarray:
-        variant, flat = place(chunk)
         rows = folder.read(chunk) if folder else None
         if rows is None:
-            rows = columns.pack(
-                compute(variants[variant], grid.at(order, flat), len(flat))
-            )
+            variant, span = place(chunk)
+            flat = np.arange(span.start, span.stop)
+            values = compute(variants[variant], grid.at(order, flat), len(flat))
+            check_stop()  # A solve that was cut short looks like one that failed.
+            rows = columns.pack(values)
             if folder:
                 folder.write(chunk, rows)
-        return np.pad(rows, [(0, size - len(rows)), (0, 0)])
+        return rows
 
-    if folder:
-        wait_for_all_machines("folder checked")
-    table = np.empty((len(variants), per_variant, columns.width))
-    finished = across_machines(work, len(variants) * chunks, (size, columns.width))
-    quiet = not progress or jax.process_index() > 0
-    with tqdm(total=grid.size, unit="point", delay=1, disable=quiet) as bar:
-        for chunk, rows in enumerate(finished):
-            variant, flat = place(chunk)
-            table[variant, flat] = rows[: len(flat)]
-            bar.update(len(flat))
+    every = range(len(variants) * chunks)
+    own = every[team.index :: team.size]
+    points = sum(len(table[place(chunk)]) for chunk in own)
+    quiet = not progress or team.index > 0
+    with (
+        tqdm(total=points, unit="point", delay=1, disable=quiet) as bar,
+        closing(in_parallel(work, own, watch=team.check)) as finished,
+    ):
+        for chunk, rows in zip(own, finished, strict=True):
+            table[place(chunk)] = rows
+            team.publish(chunk, rows)
+            bar.update(len(rows))
+    for chunk in every:
+        if chunk not in own:
+            team.fetch(chunk, into=table[place(chunk)])
     names = grid.static + order
     table = table.reshape(*(len(grid.axes[name]) for name in names), columns.width)
     return table.transpose(*map(names.index, grid.axes), len(names))

@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 import xarray
 
@@ -54,12 +55,14 @@ class Columns:
         for name in keep:
             for parameter in gradient:
                 self.dimensions[derivative_name(name, parameter)] = DIMENSIONS[name]
-        self.dimensions |= {"status": per_run, "elapsed": ("tau",)}
+        # `doubts` is last, because the rows of format version 1 end before it.
+        self.dimensions |= {"status": per_run, "elapsed": ("tau",), "doubts": per_run}
         self.shapes = {
             name: tuple(sizes[each] for each in dimensions)
             for name, dimensions in self.dimensions.items()
         }
         self.width = sum(map(math.prod, self.shapes.values()))
+        self.dtype = np.dtype(jnp.result_type(float))
 
     def split(self, rows: np.ndarray) -> dict[str, np.ndarray]:
         """Views of `rows` [..., width], one for each variable."""
@@ -71,35 +74,42 @@ class Columns:
 
     def pack(self, values: Mapping[str, Any]) -> np.ndarray:
         """Rows from `values`, each of which has a leading axis of points."""
-        rows = np.full((len(values["status"]), self.width), np.nan)
+        rows = np.full((len(values["status"]), self.width), np.nan, self.dtype)
         for name, view in self.split(rows).items():
             view[tuple(map(slice, values[name].shape))] = values[name]
         return rows
 
-    def dataset(self, rows: np.ndarray, axes: Mapping[str, Any]) -> xarray.Dataset:
+    def dataset(
+        self,
+        rows: np.ndarray,
+        axes: Mapping[str, xarray.Variable],
+        times: xarray.Variable | None,
+    ) -> xarray.Dataset:
         """`rows` has a dimension for each of `axes`, in their order."""
         variables = self.split(rows)
-        variables["status"] = variables["status"].astype(np.int32)
+        for name in "status", "doubts":
+            variables[name] = variables[name].astype(np.int32)
+        if not variables["doubts"].any():
+            del variables["doubts"]
         dataset = xarray.Dataset(
             {
                 name: ((*axes, *self.dimensions[name]), x)
                 for name, x in variables.items()
             },
-            coords={name: _labels(values) for name, values in axes.items()},
+            coords=axes,
         )
-        elapsed = variables["elapsed"].reshape(-1, dataset.sizes["tau"])
-        if (elapsed == elapsed[0]).all():
-            dataset = dataset.drop_vars("elapsed").assign_coords(tau=elapsed[0])
-        else:
+        tau = _common(variables["elapsed"]) if times is None else times
+        if tau is None:
             dataset = dataset.set_coords("elapsed")
+        else:
+            dataset = dataset.drop_vars("elapsed").assign_coords(tau=tau)
         if "task" in dataset.dims:
             dataset = dataset.assign_coords(task=np.arange(dataset.sizes["task"]))
         return dataset
 
 
-def _labels(values: Any) -> np.ndarray:
-    """An axis's values, or their positions where they are matrices."""
-    array = np.asarray(values)
-    if array.ndim > 1:
-        return np.arange(len(array))
-    return array.astype(str) if array.dtype == object else array
+def _common(elapsed: np.ndarray) -> np.ndarray | None:
+    """The times that all points share, but for the rounding of other compiled code."""
+    points = tuple(range(elapsed.ndim - 1))
+    low, high = elapsed.min(points), elapsed.max(points)
+    return low if (high - low <= 4 * np.spacing(high)).all() else None

@@ -22,9 +22,12 @@ class Grid:
     def __init__(self, model: Model, axes: Mapping[str, Any], argument: str) -> None:
         checks.require_type(argument, axes, Mapping)
         self.model = model
-        domains = {name: domain_of(model, name, argument) for name in axes}
-        self.axes = {name: _values(name, axes[name], domains[name]) for name in axes}
-        self.static = [name for name in axes if domains[name] is None]
+        self.domains = {name: domain_of(model, name, argument) for name in axes}
+        self.given = {name: _listed(name, axes[name]) for name in axes}
+        self.axes = {
+            name: _values(name, self.given[name], self.domains[name]) for name in axes
+        }
+        self.static = [name for name in axes if self.domains[name] is None]
         self.real = [name for name in axes if name not in self.static]
 
     @property
@@ -53,10 +56,13 @@ class Grid:
         }
 
 
-def _values(name: str, values: Any, domain: checks.Domain | None) -> Any:
+def _listed(name: str, values: Any) -> list[Any]:
     if hasattr(values, "shape"):  # Other libraries' arrays are slow to go through.
         values = np.asanyarray(values)
-    listed = checks.listed(f"The axis {name}", values, empty=False)
+    return checks.listed(f"The axis {name}", values, empty=False)
+
+
+def _values(name: str, listed: list[Any], domain: checks.Domain | None) -> Any:
     if domain is not None:
         return checks.real(name, listed, domain, shape=None)
     return [x.item() if getattr(x, "ndim", None) == 0 else x for x in listed]

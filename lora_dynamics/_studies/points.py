@@ -1,5 +1,6 @@
 """Computing a batch of a sweep's points, by theory or by simulation."""
 
+import dataclasses
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
@@ -14,7 +15,9 @@ from jaxtyping import Array
 
 from .._experiment.experiment import Experiment, Model
 from .._experiment.paths import get, put
+from .._experiment.times import counted
 from .._experiment.trees import pick
+from .._interrupt import stoppable
 from .._solution.simulate import simulate
 from .._solution.solve import solve_checked, solve_first_stages
 from .._state.order_parameters import OrderParameters
@@ -22,6 +25,7 @@ from .._theory.integrate import Accuracy
 from .._theory.trajectory import Trajectory
 from .columns import derivative_name
 from .sharing import fingerprint
+from .workers import check_stop, devices
 
 Values = dict[str, np.ndarray]
 
@@ -30,8 +34,9 @@ def simulated(
     variant: Model, values: Values, count: int, keep: Sequence[str], **options: Any
 ) -> Values:
     def one(index: int) -> dict[str, Any]:
+        check_stop()
         runs = simulate(put(variant, pick(values, index)), progress=False, **options)
-        kept = {name: getattr(runs, name) for name in (*keep, "status")}
+        kept = {name: getattr(runs, name) for name in (*keep, "status", "doubts")}
         return kept | {"elapsed": runs.tau[0]}
 
     return _stacked([one(index) for index in range(count)])
@@ -40,7 +45,8 @@ def simulated(
 class Solver:
     """Solves points `lanes` at a time, and their first `shared` stages only once.
 
-    Only the real axes named `early` can affect those stages.
+    Only the real axes named `early` can affect those stages. `code` names what
+    a model's own class computes, since JAX's caches know it only as a class.
     """
 
     def __init__(
@@ -53,47 +59,55 @@ class Solver:
         shared: int,
         early: Sequence[str],
         lanes: int,
+        code: str | None,
     ) -> None:
         self._start, self._times, self._accuracy = start, times, accuracy
-        self._wanted = tuple(keep), tuple(gradient)
+        self._wanted = tuple(keep), tuple(gradient), code
         self._shared, self._early, self._lanes = shared, early, lanes
         self._memory: OrderedDict[Hashable, Future[Trajectory]] = OrderedDict()
-        self._capacity = 64 + 2 * lanes * jax.local_device_count()
+        self._capacity = 64 + 2 * lanes * len(devices())
         self._lock = threading.Lock()
 
     def __call__(self, variant: Model, values: Values, count: int) -> Values:
         points = [pick(values, index) for index in range(count)]
-        done = self._first_stages(variant, points) if self._shared else [None] * count
-        fixed = variant, self._start, self._times, self._accuracy
-        solve = partial(
-            _in_lanes, _point, self._wanted, jax.device_put(fixed), self._lanes
-        )
-        return _stacked(jax.device_get(solve(list(zip(points, done, strict=True)))))
+        with stoppable() as stop:
+            accuracy = dataclasses.replace(self._accuracy, stop=stop.flags)
+        done: list[Any] = [None] * count
+        if self._shared:
+            done = self._first_stages(variant, points, accuracy)
+        times = self._times
+        if type(variant) is Experiment and not any("duration" in x for x in values):
+            times = counted(
+                times, variant
+            )  # They fall among the stages alike at all points.
+        # The flags in `accuracy` must stay where they are: a copy would never change.
+        fixed = *jax.device_put((variant, self._start, times)), accuracy
+        jobs = list(zip(points, done, strict=True))
+        solved = _in_lanes(_point, self._wanted, fixed, self._lanes, jobs)
+        return _stacked(jax.device_get(solved))
 
-    def _first_stages(self, variant: Model, points: list[Values]) -> list[Trajectory]:
+    def _first_stages(
+        self, variant: Model, points: list[Values], accuracy: Accuracy
+    ) -> list[Trajectory]:
         futures: dict[bytes, Future[Trajectory]] = {}
         ours: list[tuple[Experiment, Future[Trajectory]]] = []
         labels = [
             b"".join(point[name].tobytes() for name in self._early) for point in points
         ]
-        for label, point in dict(zip(labels, points, strict=True)).items():
-            early = {name: point[name] for name in self._early}
-            experiment = put(variant, early).experiment(self._start)
-            key = fingerprint(experiment, self._shared)
-            with self._lock:
-                if key not in self._memory:
-                    self._memory[key] = Future()
-                    first = experiment.replace(stages=experiment.stages[: self._shared])
-                    ours.append((first, self._memory[key]))
-                futures[label] = self._memory[key]
-                self._memory.move_to_end(key)
-                if len(self._memory) > self._capacity:
-                    self._memory.popitem(last=False)
         try:
+            for label, point in dict(zip(labels, points, strict=True)).items():
+                check_stop()
+                early = {name: point[name] for name in self._early}
+                experiment = put(variant, early).experiment(self._start)
+                futures[label], new = self._recall(
+                    fingerprint(experiment, self._shared)
+                )
+                if new:
+                    ours.append((experiment, futures[label]))
             # A single one is common, and needs no lanes.
             lanes = self._lanes if self._early else 1
-            jobs = [first for first, _ in ours]
-            solved = _in_lanes(_first, (), (self._times, self._accuracy), lanes, jobs)
+            jobs = [x.replace(stages=x.stages[: self._shared]) for x, _ in ours]
+            solved = _in_lanes(_first, (), (self._times, accuracy), lanes, jobs)
         except BaseException as error:
             for _, future in ours:
                 future.set_exception(error)
@@ -102,13 +116,23 @@ class Solver:
             future.set_result(trajectory)
         return [futures[label].result() for label in labels]
 
+    def _recall(self, key: Hashable) -> tuple[Future[Trajectory], bool]:
+        """The stages of this fingerprint, and whether the caller must solve them."""
+        with self._lock:
+            if new := key not in self._memory:
+                self._memory[key] = Future()
+            self._memory.move_to_end(key)
+            if len(self._memory) > self._capacity:
+                self._memory.popitem(last=False)
+            return self._memory[key], new
+
 
 def _first(_: Any, fixed: Any, experiment: Experiment) -> Trajectory:
     return solve_first_stages(experiment, *fixed)
 
 
 def _point(wanted: Any, fixed: Any, job: Any) -> dict[str, Array]:
-    (keep, gradient), (variant, start, times, accuracy) = wanted, fixed
+    (keep, gradient, _), (variant, start, times, accuracy) = wanted, fixed
     values, done = job
     model = put(variant, values)
 
@@ -116,7 +140,11 @@ def _point(wanted: Any, fixed: Any, job: Any) -> dict[str, Array]:
         experiment = put(model, varied).experiment(start)
         solution = solve_checked(experiment, times, accuracy, done)
         outputs = {name: getattr(solution, name) for name in keep}
-        return outputs, outputs | {"status": solution.status, "elapsed": solution.tau}
+        return outputs, outputs | {
+            "status": solution.status,
+            "doubts": solution.doubts,
+            "elapsed": solution.tau,
+        }
 
     if not gradient:
         return kept({})[1]
@@ -134,10 +162,12 @@ def _in_lanes(
     function: Callable[..., Any], static: Any, fixed: Any, lanes: int, jobs: list[Any]
 ) -> list[Any]:
     """`function` on each job. Batches are padded, so that one compilation serves all."""
-    if lanes == 1:
-        return [_single(function, static, fixed, job) for job in jobs]
     results = []
     for first in range(0, len(jobs), lanes):
+        check_stop()
+        if lanes == 1:
+            results.append(_single(function, static, fixed, jobs[first]))
+            continue
         batch = jobs[first : first + lanes]
         padded = _stacked(batch + batch[-1:] * (lanes - len(batch)))
         outputs = jax.device_get(_batched(function, static, fixed, lanes, padded))

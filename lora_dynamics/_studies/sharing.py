@@ -1,5 +1,6 @@
 """Which stages the points of a sweep have in common."""
 
+from bisect import bisect_left
 from collections.abc import Hashable, Iterable
 from typing import Any
 
@@ -54,7 +55,10 @@ def plan_sharing(
 
 
 def fingerprint(experiment: Experiment, stages: int) -> Hashable:
-    """Equal for two experiments only if their first `stages` stages run alike."""
+    """Equal for two experiments only if their first `stages` stages run alike.
+
+    A user's function counts by its program, in the structure, and its numbers, as leaves.
+    """
     start, first = experiment.start, experiment.stages[:stages]
     leaves = jax.tree.leaves((start, first))
     if isinstance(start, Draw):
@@ -71,8 +75,9 @@ def fingerprint(experiment: Experiment, stages: int) -> Hashable:
 def common_stages(experiments: Iterable[Experiment]) -> int:
     """How many leading stages all of `experiments` share, the last stage aside."""
     first, *others = experiments
-    for count in range(1, len(first.stages)):
+
+    def differ(count: int) -> bool:
         own = fingerprint(first, count)
-        if any(fingerprint(other, count) != own for other in others):
-            return count - 1
-    return len(first.stages) - 1
+        return any(fingerprint(other, count) != own for other in others)
+
+    return bisect_left(range(1, len(first.stages)), True, key=differ)

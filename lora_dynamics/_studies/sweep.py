@@ -1,33 +1,25 @@
 """A grid of solves or simulations, as one labelled dataset."""
 
-import json
 import os
+import re
 import warnings
-from collections.abc import Mapping, Sequence
-from functools import partial
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
-import jax
 import numpy as np
 import xarray
 
 from .. import _checks as checks
-from .._experiment.experiment import Experiment, Model
-from .._experiment.lora import LoRAParams
-from .._experiment.paths import differentiable
-from .._experiment.times import checked_times, count_times
-from .._simulation.request import MAX_RUNS
-from .._solution.solve import MAX_STEPS, checked_accuracy, require_room
+from .._experiment.experiment import Model
+from .._solution.solve import MAX_STEPS, checked_accuracy
 from .._state.order_parameters import OrderParameters
-from .._status import Status
-from .._storage.encoding import describe, encode
-from .._storage.files import stamp
-from .._storage.sweep_folder import SweepFolder
-from . import points
+from .._status import Doubt, Status
+from .._storage.sweep_folder import hash_of
 from .chunks import default_chunk_size, fill
-from .columns import DIMENSIONS, Columns
-from .grid import Grid
-from .sharing import plan_sharing
+from .plan import Plan
+from .resuming import checkpoints_in
+from .team import Team, teamwork
 from .workers import on_cpu
 
 
@@ -52,6 +44,7 @@ def sweep(
 
     The work is spread over all cores or local GPUs, and under `jax.distributed` over
     all processes. A point that fails gets NaN and a `status`, and is counted in a warning.
+    So is one that may mislead, and the dataset then has `doubts`.
 
     Args:
         model: `LoRAParams` or an `Experiment`.
@@ -63,89 +56,64 @@ def sweep(
             are named like `dforgetting_dbeta`.
         runs, engine: Simulate this many runs at each point, in place of solving.
         start, rtol, atol, max_steps: As in `solve`.
-        out: A folder for the finished chunks and `result.nc`. The same call resumes.
+        out: A folder for the finished chunks and `result.nc`. The same call resumes,
+            after Ctrl-C too.
         chunk_size: The points in one unit of work; on a GPU, in one batch.
         progress: Show a bar on stderr.
 
     Returns:
         A dataset with a dimension for each axis, and then `run`, `tau` and `task`.
     """
-    checks.require_type("model", model, Experiment, LoRAParams)
-    grid = Grid(model, axes, "axes")
-    keep = [checks.choice("keep", x, DIMENSIONS) for x in checks.names("keep", keep)]
-    gradient = list(differentiable(model, gradient, "gradient"))
-    _require_compatible(grid, keep, gradient, runs, engine)
-    runs = None if runs is None else checks.integer("runs", runs, 1, MAX_RUNS)
-    out = None if out is None else checks.output_path("out", out)
-    accuracy = checked_accuracy(rtol, atol, max_steps)
+    with teamwork() as team:
+        out = None if out is None else checks.output_path("out", out)
+        accuracy = checked_accuracy(rtol, atol, max_steps)
+        plan = Plan(model, axes, times, keep, gradient, runs, engine, start, accuracy)
+        if chunk_size is None:
+            chunk_size = default_chunk_size(plan)
+        chunk_size = checks.integer("chunk_size", chunk_size, 1, 2**16)
 
-    variants = grid.variants()
-    experiments = [variant.experiment(start) for variant in variants]
-    times = checked_times(times, experiments[0])
-    columns = Columns(
-        keep, gradient, experiments, count_times(times, experiments[0]), runs
-    )
-    checks.require_memory(
-        grid.size * columns.width,
-        f"Keeping {', '.join(keep)} at {grid.size} points"
-        + (f" and runs={runs}" if runs else ""),
-        "Pass fewer times, keep less, or split the axes.",
-    )
-    shared, early = plan_sharing(grid, variants, gradient, start, times)
-    if chunk_size is None:
-        chunk_size = default_chunk_size(grid, experiments, times, len(gradient), runs)
-    chunk_size = checks.integer("chunk_size", chunk_size, 1, 2**16)
+        with checkpoints_in(out, plan, chunk_size, team) as folder:
+            size = folder.chunk_size if folder else chunk_size
+            size = min(size, plan.grid.size // len(plan.variants))
+            _require_agreement(team, plan, size)
+            compute = plan.computation(lanes=1 if on_cpu() else size)
+            with _quiet_points():
+                rows = fill(plan, compute, size, folder, team, progress)
+            dataset = plan.dataset(rows)
+            if folder and team.index == 0:
+                folder.finish(dataset)
+            team.exchange("finished")  # The lock and the messages are needed until now.
 
-    configuration = {
-        "model": model,
-        "axes": grid.axes,
-        "times": times,
-        "keep": keep,
-        "gradient": gradient,
-        "start": start,
-        "simulation": runs and {"runs": runs, "engine": engine},
-        "tolerances": None if runs else [accuracy.rtol, accuracy.atol, max_steps],
-    }
-    folder = None if out is None else SweepFolder(out, configuration, chunk_size)
-    size = min(folder.chunk_size if folder else chunk_size, grid.size // len(variants))
-    if runs:
-        options = {"runs": runs, "engine": engine, "times": times, "start": start}
-        compute = partial(points.simulated, keep=keep, **options)
-    else:
-        for experiment in experiments:
-            require_room(experiment, times)
-        lanes = 1 if on_cpu() else size
-        compute = points.Solver(
-            start, times, accuracy, keep, gradient, shared, early, lanes
-        )
-
-    # Points that share their first stages come together.
-    order = early + [name for name in grid.real if name not in early]
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", r"\d+ of \d+ runs failed")  # Counted below.
-        rows = fill(grid, variants, order, compute, columns, size, folder, progress)
-    dataset = columns.dataset(rows, grid.axes)
-    description = json.dumps(encode(configuration, np.ndarray.tolist, describe))
-    dataset.attrs = stamp() | {"configuration": description}
-    if folder and jax.process_index() == 0:
-        folder.finish(dataset)
-    _warn_of_failures(dataset.status.values, "runs" if runs else "points")
+    unit = "runs" if runs else "points"
+    _warn_of_failures(dataset.status.values, unit)
+    if "doubts" in dataset:
+        _warn_of_doubts(dataset.doubts.values, unit)
     return dataset
 
 
-def _require_compatible(
-    grid: Grid,
-    keep: list[str],
-    gradient: list[str],
-    runs: int | None,
-    engine: str | None,
-) -> None:
-    if gradient and runs is not None:
-        raise ValueError(f"gradient needs the theory, but runs={runs} simulates.")
-    if engine is not None and runs is None:
-        raise ValueError(f"engine={engine!r} needs runs as well, to simulate.")
-    if both := set(keep) & set(grid.axes):
-        raise ValueError(f"keep must not name an axis, got {both.pop()!r}.")
+def _require_agreement(team: Team, plan: Plan, size: int) -> None:
+    calls = team.exchange("call", [hash_of(plan.identity), size])
+    for index, (name, its_size) in enumerate(calls):
+        if name != calls[0][0]:
+            raise ValueError(
+                f"Every process must make the same call of sweep, but that of process "
+                f"{index} differs from that of process 0."
+            )
+        if its_size != calls[0][1]:
+            raise ValueError(
+                f"chunk_size must be the same in every process, got {calls[0][1]} in "
+                f"process 0 and {its_size} in process {index}."
+            )
+
+
+@contextmanager
+def _quiet_points() -> Iterator[None]:
+    """What each simulation would warn of is counted at the end."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", r"\d+ of \d+ runs failed")
+        for doubt in Doubt:
+            warnings.filterwarnings("ignore", re.escape(doubt.message))
+        yield
 
 
 def _warn_of_failures(status: np.ndarray, unit: str) -> None:
@@ -153,3 +121,9 @@ def _warn_of_failures(status: np.ndarray, unit: str) -> None:
         causes = " ".join(Status(code).message for code in np.unique(status) if code)
         message = f"{failed} of {status.size} {unit} failed, and are NaN. {causes}"
         warnings.warn(message, RuntimeWarning, stacklevel=3)
+
+
+def _warn_of_doubts(doubts: np.ndarray, unit: str) -> None:
+    causes = Doubt(int(np.bitwise_or.reduce(doubts, axis=None))).message
+    count = f"{np.count_nonzero(doubts)} of {doubts.size} {unit}"
+    warnings.warn(f"{count} may mislead, and have `doubts`. {causes}", stacklevel=3)

@@ -1,0 +1,35 @@
+"""Where two encoded values differ."""
+
+from collections.abc import Iterator
+from typing import Any
+
+
+def differences(ours: Any, theirs: Any, path: str = "") -> Iterator[str]:
+    """The paths, such as `model.stages[1].beta`, at which they do.
+
+    A missing field counts as None, so a class can gain optional fields.
+    """
+    if _has_fields(ours) and _has_fields(theirs) and _kind(ours) == _kind(theirs):
+        own, other = ours["dict"], theirs["dict"]
+        for name in own | other:
+            inner = f"{path}.{name}" if path else name
+            yield from differences(own.get(name), other.get(name), inner)
+        if not _kind(ours) and own.keys() == other.keys() and list(own) != list(other):
+            yield f"order of {path}"
+    elif _has_parts(ours) and _has_parts(theirs) and len(ours) == len(theirs):
+        for index, pair in enumerate(zip(ours, theirs, strict=True)):
+            yield from differences(*pair, f"{path}[{index}]")
+    elif ours != theirs:
+        yield path or "whole form"
+
+
+def _has_fields(data: Any) -> bool:
+    return isinstance(data, dict) and "dict" in data
+
+
+def _has_parts(data: Any) -> bool:
+    return isinstance(data, list) and any(isinstance(item, dict) for item in data)
+
+
+def _kind(data: dict[str, Any]) -> str | None:
+    return data.get("type")

@@ -1,0 +1,131 @@
+"""What a sweep is asked to do, checked before any of it is done."""
+
+import json
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import xarray
+
+from .. import _checks as checks
+from .._experiment.experiment import Experiment, Model
+from .._experiment.lora import LoRAParams
+from .._experiment.paths import differentiable
+from .._experiment.times import checked_times, count_times
+from .._simulation.request import ENGINES, MAX_RUNS
+from .._solution.solve import require_room
+from .._state.order_parameters import OrderParameters
+from .._storage.encoding import encode
+from .._storage.sweep_folder import hash_of, sweep_stamp
+from .._theory.integrate import Accuracy
+from . import points
+from .columns import DIMENSIONS, Columns
+from .grid import Grid
+from .labels import axis_labels, number_labels
+from .sharing import plan_sharing
+from .users_code import UsersCode
+
+
+class Plan:
+    """The arguments of `sweep` that decide its numbers.
+
+    Attributes:
+        order: The real axes, the fastest last. Points that share their first stages come
+            together.
+        identity: All that decides the numbers, as JSON data.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        axes: Mapping[str, Any],
+        times: Any,
+        keep: Sequence[str],
+        gradient: Sequence[str],
+        runs: int | None,
+        engine: str | None,
+        start: OrderParameters | None,
+        accuracy: Accuracy,
+    ) -> None:
+        checks.require_type("model", model, Experiment, LoRAParams)
+        self.grid = grid = Grid(model, axes, "axes")
+        keep = [
+            checks.choice("keep", x, DIMENSIONS) for x in checks.names("keep", keep)
+        ]
+        gradient = list(differentiable(model, gradient, "gradient"))
+        _require_compatible(grid, keep, gradient, runs, engine)
+        runs = None if runs is None else checks.integer("runs", runs, 1, MAX_RUNS)
+        engine = None if engine is None else checks.choice("engine", engine, ENGINES)
+        self.keep, self.gradient, self.start = keep, gradient, start
+        self.runs, self._engine, self._accuracy = runs, engine, accuracy
+
+        self.variants = grid.variants()
+        self.experiments = experiments = [x.experiment(start) for x in self.variants]
+        self.times = checked_times(times, experiments[0])
+        count = count_times(self.times, experiments[0])
+        self.columns = Columns(keep, gradient, experiments, count, runs)
+        checks.require_memory(
+            grid.size * self.columns.width,
+            f"Keeping {', '.join(keep)} at {grid.size} points"
+            + (f" and runs={runs}" if runs else ""),
+            "Pass fewer times, keep less, or split the axes.",
+        )
+        for experiment in () if runs else experiments:
+            require_room(experiment, self.times)
+        self._shared, self._early = plan_sharing(
+            grid, self.variants, gradient, start, self.times
+        )
+        self.order = self._early + [x for x in grid.real if x not in self._early]
+
+        self._labels = axis_labels(grid)
+        self._tau = None if times is None else number_labels("tau", times)
+        tolerances = [accuracy.rtol, accuracy.atol, accuracy.max_steps]
+        configuration = {
+            "model": model,
+            "axes": grid.axes,
+            "times": self.times,
+            "keep": keep,
+            "gradient": gradient,
+            "start": start,
+            "simulation": runs and {"runs": runs, "engine": engine},
+            "tolerances": None if runs else tolerances,
+            "precision": self.columns.dtype.name,
+        }
+        code = UsersCode(grid, start, experiments, differentiated=bool(gradient))
+        self.identity = encode(configuration, foreign=code)
+        self._description = json.dumps(encode(configuration, np.ndarray.tolist, code))
+
+    def computation(
+        self, lanes: int
+    ) -> Callable[[Model, points.Values, int], points.Values]:
+        """From a variant, the values at some points and their count, to what is kept."""
+        if self.runs:
+            options = {"engine": self._engine, "times": self.times, "start": self.start}
+            return partial(points.simulated, keep=self.keep, runs=self.runs, **options)
+        wanted, sharing = (self.keep, self.gradient), (self._shared, self._early)
+        known = type(self.grid.model) in (Experiment, LoRAParams)
+        code = None if known else hash_of(self.identity["dict"]["model"])
+        return points.Solver(
+            self.start, self.times, self._accuracy, *wanted, *sharing, lanes, code
+        )
+
+    def dataset(self, rows: np.ndarray) -> xarray.Dataset:
+        dataset = self.columns.dataset(rows, self._labels, self._tau)
+        dataset.attrs = sweep_stamp() | {"configuration": self._description}
+        return dataset
+
+
+def _require_compatible(
+    grid: Grid,
+    keep: list[str],
+    gradient: list[str],
+    runs: int | None,
+    engine: str | None,
+) -> None:
+    if gradient and runs is not None:
+        raise ValueError(f"gradient needs the theory, but runs={runs} simulates.")
+    if engine is not None and runs is None:
+        raise ValueError(f"engine={engine!r} needs runs as well, to simulate.")
+    if both := set(keep) & set(grid.axes):
+        raise ValueError(f"keep must not name an axis, got {both.pop()!r}.")
