@@ -1,4 +1,5 @@
 import os
+import signal
 from pathlib import Path
 
 # Compiling is most of the tests' time, so they and their subprocesses share a cache.
@@ -13,6 +14,8 @@ from hypothesis import settings  # noqa: E402
 import lora_dynamics  # noqa: E402, F401  (switches float64 on)
 
 jax.config.update("jax_numpy_rank_promotion", "raise")
+# A shell starts a background job with Ctrl-C ignored, and the tests of it would hang.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 settings.register_profile("quick", max_examples=20, deadline=None, derandomize=True)
 settings.load_profile("quick")
 

@@ -25,7 +25,9 @@ TIGHT = {"rtol": 1e-11, "atol": 1e-14}
 
 
 def summary(solution):
-    return solution.log_forgetting[-1] + solution.transfer[137] + solution.error.mean()
+    # The row at the switch jumps as the target stage shrinks to no length.
+    errors = jnp.delete(solution.error, 100, axis=0)
+    return solution.log_forgetting[-1] + solution.transfer[137] + errors.mean()
 
 
 def loss(params, tolerances):
@@ -127,9 +129,7 @@ def test_gradient_in_the_start_at_a_fixed_point(eta_h):
         K=2, M=1, source_duration=12, target_duration=30, eta_h=eta_h
     )
     in_start, in_params = start_gradient(np.zeros(4), params)
-    expected = [
-        slope(lambda t, e=e: from_start(t * e, params), 1e-6) for e in np.eye(4)
-    ]
+    expected = [slope(lambda t, e=e: from_start(t * e, params)) for e in np.eye(4)]
     np.testing.assert_allclose(in_start, expected, rtol=1e-4)
     later = slope(
         lambda t: from_start(np.zeros(4), params.replace(source_duration=12 + t))
@@ -153,10 +153,11 @@ def test_mixed_second_derivative_across_stages():
 
 
 def logistic(x, times, longest_step=0.1, rtol=1e-10):
-    problem = Problem(x[:1], times, x[1:])
+    problem = Problem(x[:1], times, jnp.append(x[1], longest_step))
     accuracy = Accuracy(jnp.array(rtol), jnp.array(1e-12), 500, jnp.zeros(1))
-    field = lambda t, y, rate: rate * y * (1 - y)  # noqa: E731
-    return integrate(field, problem, accuracy, lambda *_: longest_step, jnp.array(1.0))
+    field = lambda t, y, args: args[0] * y * (1 - y)  # noqa: E731
+    longest = lambda t, y, args, *_: args[1]  # noqa: E731
+    return integrate(field, problem, accuracy, longest, jnp.array(1.0))
 
 
 def exact_logistic(x, times):

@@ -207,7 +207,7 @@ def test_a_sweep_as_a_table_and_as_netcdf(command, tmp_path):
     for name in "old.nc", "grid.nc", "grid.csv":
         assert command(f"{line} --out {name}")[0] == 0
     grid, table = xarray.load_dataset("old.nc/result.nc"), read("grid.csv")
-    xarray.testing.assert_equal(xarray.load_dataset("grid.nc"), grid)
+    xarray.testing.assert_identical(xarray.load_dataset("grid.nc"), grid)
     assert list(table)[:4] == ["beta", "similarity", "method", "tau"]
     assert set(table.method) == {"lora"}
     assert_array_equal(table.beta, np.repeat([1, 2], 15))

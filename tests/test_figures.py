@@ -29,7 +29,7 @@ def test_quick_figure_is_drawn_from_its_files(name, tmp_path, capsys, monkeypatc
         drawn = seen["data"][path.stem]
         if path.suffix == ".nc":
             xarray.testing.assert_identical(xarray.load_dataset(path), drawn)
-            assert drawn.format_version == 1
+            assert drawn.format_version == (2 if "configuration" in drawn.attrs else 1)
         else:
             assert eqx.tree_equal(ld.load(path), drawn)
             assert np.all(drawn.ok)

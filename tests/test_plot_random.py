@@ -47,7 +47,7 @@ def result(rng, runs=None, tasks=2, times=4, rank=1):
     }
     fields["tau"] = np.broadcast_to(np.arange(times, dtype=float), (*batch, times))
     fields["stage_end"] = np.broadcast_to([0.0, times], (*batch, 2))
-    fields["status"] = np.zeros(batch, int)
+    fields |= {name: np.zeros(batch, int) for name in ("status", "doubts")}
     if runs:
         fields["status"][1:] = rng.random(runs - 1) < 0.3
         for name in shapes:

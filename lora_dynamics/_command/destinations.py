@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from .. import _checks as checks
 from .._storage import files
+from .._storage.netcdf import write_dataset
 from .datasets import tidy
 
 if TYPE_CHECKING:
@@ -21,7 +22,7 @@ def _write_table(path: Path, dataset: "xarray.Dataset") -> None:
         tidy(dataset).to_csv(draft, index=False)
 
 
-_WRITERS = {".csv": _write_table, ".nc": files.write_dataset}
+_WRITERS = {".csv": _write_table, ".nc": write_dataset}
 
 
 class Destinations(NamedTuple):

@@ -12,7 +12,8 @@ import lora_dynamics as ld
 
 from .. import _checks as checks
 from .._interrupt import stoppable
-from .._storage.files import write_dataset, write_picture
+from .._storage.files import write_picture
+from .._storage.netcdf import write_dataset
 
 Data = dict[str, Any]
 """All that a figure shows: datasets, solutions and simulations, by name."""

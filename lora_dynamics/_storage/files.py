@@ -19,10 +19,9 @@ from .._data.archives import open_npz
 from .encoding import decode, encode
 
 if TYPE_CHECKING:
-    import xarray
     from matplotlib.figure import Figure
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 DRAFT_SUFFIX = checks.DRAFT_SUFFIX
 
@@ -54,7 +53,8 @@ def save(path: str | os.PathLike[str], value: Any) -> None:
         raise ValueError(
             f"value cannot be stored, as it would not load again: {error}"
         ) from None
-    write_arrays(path, header=json.dumps(stamp() | {"value": encoded}), **arrays)
+    header = stamp(FORMAT_VERSION) | {"value": encoded}
+    write_arrays(path, header=json.dumps(header), **arrays)
     if names_another_format(path):  # To refuse it now would lose the caller's work.
         warnings.warn(
             f"{path} is an npz archive for ld.load, whatever its suffix says. End its "
@@ -90,18 +90,13 @@ def read_arrays(path: Path) -> dict[str, np.ndarray]:
         return {name: archive.read(name) for name in archive.members}
 
 
-def write_dataset(path: Path, dataset: "xarray.Dataset") -> None:
-    with replacing(path) as draft:
-        dataset.assign_attrs(stamp()).to_netcdf(draft, engine="scipy")
-
-
 def write_picture(path: Path, figure: "Figure", dpi: int) -> None:
     with replacing(path) as draft:
         figure.savefig(draft, format=path.suffix[1:].lower(), dpi=dpi)
 
 
-def stamp() -> dict[str, Any]:
-    return {"format_version": FORMAT_VERSION, "library_version": __version__}
+def stamp(version: int) -> dict[str, Any]:
+    return {"format_version": version, "library_version": __version__}
 
 
 def require_readable(header: Any, path: Path) -> None:

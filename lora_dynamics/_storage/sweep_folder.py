@@ -14,7 +14,7 @@ import xarray
 
 from .. import _checks as checks
 from .files import DRAFT_SUFFIX, malformed, read_arrays, replacing, stamp, write_arrays
-from .netcdf import write_netcdf
+from .netcdf import write_dataset
 
 FORMAT_VERSION = 2
 
@@ -22,7 +22,7 @@ _LOCK = ".lock"
 
 
 def sweep_stamp() -> dict[str, Any]:
-    return stamp() | {"format_version": FORMAT_VERSION}
+    return stamp(FORMAT_VERSION)
 
 
 def hash_of(configuration: Any) -> str:
@@ -130,7 +130,7 @@ class SweepFolder:
                 write_arrays(self._chunk(index), rows=rows, label=f"{label}/{index}")
 
     def finish(self, dataset: xarray.Dataset) -> None:
-        write_netcdf(self._result, dataset)
+        write_dataset(self._result, dataset)
 
     def _chunk(self, index: int) -> Path:
         return self._chunks / f"{index:06d}.npz"
