@@ -194,8 +194,9 @@ def with_adapter(state: OrderParameters, D: Array) -> OrderParameters:
 
 def mix_rows(state: OrderParameters, mix: Array, first: int) -> OrderParameters:
     """G ← PGPᵀ, where P acts as `mix` on the rows from `first` and keeps the others."""
-    last = first + len(mix)
-    P = jax.scipy.linalg.block_diag(
-        jnp.eye(first), mix, jnp.eye(len(state.gram) - last)
-    )
-    return state.replace(gram=P @ state.gram @ P.T)
+    G, last = state.gram, first + len(mix)
+    mixed = G[:, first:last] @ mix.T
+    own = mixed[first:last].T @ mix.T
+    mixed = jnp.concatenate([mixed[:first], own, mixed[last:]])
+    G = jnp.concatenate([G[:, :first], mixed, G[:, last:]], axis=1)
+    return state.replace(gram=jnp.concatenate([G[:first], mixed.T, G[last:]]))

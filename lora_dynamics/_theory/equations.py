@@ -85,8 +85,11 @@ def _averages_with_options(
 
 
 def _fields(state: OrderParameters, lesson: Lesson) -> tuple[Array, Array, Array]:
-    before_teachers = len(state.gram) - state.v.size
-    teacher = jnp.pad(lesson.teacher, [(0, 0), (before_teachers, 0)])
-    E = jnp.concatenate([state.student, teacher])
-    EG = E @ state.gram
-    return EG, EG @ E.T, jnp.concatenate([lesson.head @ state.h, -lesson.v])
+    K, own, first = state.K, state.K + state.rank, len(state.gram) - state.v.size
+
+    def E(X: Array) -> Array:
+        student = X[:K] + (state.gamma * state.D) @ X[K:own]
+        return jnp.concatenate([student, lesson.teacher @ X[first:]])
+
+    EG = E(state.gram)
+    return EG, E(EG.T), jnp.concatenate([lesson.head @ state.h, -lesson.v])

@@ -80,7 +80,11 @@ def shown(trajectory: Trajectory, clock: Clock) -> OrderParameters:
         moved = entered[clock.last] + (saved - ends[clock.stage])
         return _where(clock.last > clock.stage, moved, saved)
 
-    state = jax.tree.map(after_them, saved, entered, ends)
+    state = jax.lax.cond(
+        jnp.any(clock.last > clock.stage),
+        lambda: jax.tree.map(after_them, saved, entered, ends),
+        lambda: saved,
+    )
     return state.replace(beta=jnp.where(clock.over, ends.beta[clock.last], state.beta))
 
 
