@@ -9,6 +9,8 @@ import pytest
 from scipy import stats
 
 import lora_dynamics as ld
+from lora_dynamics._solution.doubts import tiny_start
+from lora_dynamics._solution.solve import checked_accuracy
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -132,6 +134,16 @@ def committee(init_std):
 def test_too_small_a_start_warns(model):
     with pytest.warns(UserWarning, match="init_std"):
         assert ld.solve(model).ok
+
+
+def test_twins_that_only_rounding_parts_are_doubted():
+    Q = np.ones((2, 2))[None] + np.array([0, 1e-6])[:, None, None] * np.eye(2)
+    starts = [ld.OrderParameters.from_blocks(Q=x, R=[[0], [0]], h=[[1, 1]]) for x in Q]
+    twins, apart = (jax.tree.map(lambda x: x[None], each) for each in starts)
+    accuracy, ok = checked_accuracy(None, None, 9), np.True_
+    assert tiny_start(twins, apart, accuracy, ok)
+    assert not tiny_start(twins, twins, accuracy, ok)
+    assert not tiny_start(twins.replace(h=np.array([[[1, 2.0]]])), apart, accuracy, ok)
 
 
 def test_a_solve_that_rounding_fails_says_so():

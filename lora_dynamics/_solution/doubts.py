@@ -49,13 +49,28 @@ def tiny_start(
     unresolved = accuracy.atol > 20 * jnp.maximum(accuracy.rtol, 1e-6) * size
 
     h = jnp.abs(entered.h)
-    same = jnp.isclose(h[..., None], h[..., None, :], 1e-3, 0) & (h[..., None] > 0)
-    alike = jnp.pad((same.sum(axis=3) > 1).any(axis=1), [(0, 0), (0, ends.rank)])
+    same = jnp.isclose(h[..., None], h[..., None, :], 1e-3, 0)
+    alike = ((same.sum(axis=3) > 1) & (h > 0)).any(axis=1)
+    alike = jnp.pad(alike, [(0, 0), (0, ends.rank)])
     most = jnp.where(
         unresolved, 100, jnp.where(alike, _MOST_GROWTH_ALIKE, _MOST_GROWTH)
     )
     lost = (size > 0) & (reached > most * size) & (reached > 1e-3)
-    return jnp.where(lost.any(), int(Doubt.TINY_START), 0)
+    lost = lost.any() | (ok & _twins_part(entered, ends))
+    return jnp.where(lost, int(Doubt.TINY_START), 0)
+
+
+def _twins_part(entered: OrderParameters, ends: OrderParameters) -> Array:
+    """Whether units that nothing tells apart have parted, as only rounding makes them."""
+
+    def distances(Q: Array) -> Array:
+        norms = jnp.diagonal(Q, axis1=1, axis2=2)
+        return jnp.abs(norms[..., None] + norms[:, None] - 2 * Q)
+
+    own = jnp.concatenate([entered.D, entered.h.mT, entered.plastic[..., None]], axis=2)
+    same = jnp.isclose(own[:, :, None], own[:, None], 1e-12, 0).all(axis=3)
+    twins = same & (distances(entered.Q) <= 1e-15 * entered.Q)
+    return (twins & (distances(ends.Q) > 1e-8 * (1 + jnp.abs(ends.Q)))).any()
 
 
 def _sizes(states: OrderParameters) -> Float[Array, "stage K+rank"]:

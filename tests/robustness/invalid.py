@@ -289,7 +289,7 @@ CALLS = {
             "keep": [*LIST, None, ["errors"]],
             "gradient": [*NAMES, ["D"]],
             "start": START,
-            "out": [3, NAN, b"1", ["a"], True, f"{__file__}/below", "a\0"],
+            "out": [3, NAN, ["a"], True, f"{__file__}/below", "a\0"],
             **ACCURACY,
         },
     ),

@@ -165,7 +165,8 @@ def flow(s, stage, activation, budget, rtol):
     def unpack(fraction, y):
         G, D, h, β = map(np.reshape, np.split(y, cuts), map(np.shape, parts))
         β = β + (setting(stage, "beta", fraction) - setting(stage, "beta", 0.0))
-        return State(G, D, h, β, s.v, s.plastic)
+        # An antisymmetric part, which only rounding can make, would grow.
+        return State((G + G.T) / 2, D, h, β, s.v, s.plastic)
 
     def slope(fraction, y):
         if next(calls, None) is None or not np.abs(y).max() < 1e6:
