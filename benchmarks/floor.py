@@ -13,9 +13,9 @@ from measure import in_rounds, machine, report, seconds
 import lora_dynamics as ld
 from lora_dynamics._experiment.rule import lessons, rules_of
 from lora_dynamics._experiment.trees import pick
-from lora_dynamics._integrals.arcsine import IN_SQUARE, SMALL
-from lora_dynamics._integrals.erf import Erf
-from lora_dynamics._theory.equations import vector_field
+from lora_dynamics._activations.arcsine import IN_SQUARE, SMALL
+from lora_dynamics._activations.erf import Erf
+from lora_dynamics._ode.equations import vector_field
 from lora_dynamics._xla.one_kernel import one_kernel
 
 REPEATS = 2000

@@ -1,53 +1,65 @@
 """The base of every description that users build: validated, printable, replaceable."""
 
+import copy
 import dataclasses
-from typing import Any, Self
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Generic, Self, TypeVar
 
 import equinox as eqx
 import jax
 import numpy as np
+from jaxtyping import Array
 
 from . import _checks as checks
 
-
-def real_field(
-    name: str,
-    domain: checks.Domain = checks.FINITE,
-    shape: tuple[int, ...] | None = (),
-    *,
-    optional: bool = False,
-) -> dict[str, Any]:
-    """Keywords of `eqx.field` for a leaf. A Python float would be static under jit."""
-
-    def convert(value: Any) -> Any:
-        if optional and value is None:
-            return None
-        return checks.real(name, value, domain, shape)
-
-    return {"converter": convert, "metadata": {"domain": domain}}
+T = TypeVar("T")
 
 
-def integer_field(name: str, low: int, *, optional: bool = False) -> dict[str, Any]:
-    """Keywords of `eqx.field` for a static size or index."""
+@dataclass(frozen=True)
+class Real:
+    """The converter of a leaf. A Python float would be static under jit."""
 
-    def convert(value: Any) -> int | None:
-        return None if optional and value is None else checks.integer(name, value, low)
+    name: str
+    domain: checks.Domain = checks.FINITE
+    shape: tuple[int, ...] | None = ()
 
-    return {"converter": convert, "static": True}
-
-
-def choice_field(name: str, allowed: tuple[Any, ...]) -> dict[str, Any]:
-    """Keywords of `eqx.field` for a static choice."""
-    return {"converter": lambda x: checks.choice(name, x, allowed), "static": True}
+    def __call__(self, value: Any) -> Array:
+        return checks.real(self.name, value, self.domain, self.shape)
 
 
-def field_of(owner: type["Record"], name: str) -> dict[str, Any]:
-    """Keywords of `eqx.field` for a value that is handed on to that field of `owner`."""
-    metadata = dict(owner.__dataclass_fields__[name].metadata)
-    keywords = {
-        key: metadata.pop(key) for key in ("converter", "static") if key in metadata
-    }
-    return keywords | {"metadata": metadata}
+@dataclass(frozen=True)
+class OrNone(Generic[T]):
+    convert: Callable[[Any], T]
+
+    def __call__(self, value: Any) -> T | None:
+        return None if value is None else self.convert(value)
+
+
+def integer(name: str, low: int) -> Callable[[Any], int]:
+    return partial(checks.integer, name, low=low)
+
+
+def choice(name: str, allowed: Collection[T]) -> Callable[[Any], T]:
+    return partial(checks.choice, name, allowed=allowed)
+
+
+def as_in(owner: type["Record"], name: str) -> Callable[[Any], Any]:
+    """The converter of that field of `owner`, for a value that is handed on to it."""
+    return owner.__dataclass_fields__[name].metadata["converter"]
+
+
+def domain_of_field(field: dataclasses.Field) -> checks.Domain | None:
+    converter = field.metadata.get("converter")
+    return getattr(getattr(converter, "convert", converter), "domain", None)
+
+
+def unchecked_replace(module: T, **changes: Any) -> T:
+    """For the engines, whose values need no checks and may be batches or gradients."""
+    changed = copy.copy(module)
+    vars(changed).update(changes)
+    return changed
 
 
 class Record(eqx.Module):
@@ -59,9 +71,13 @@ class Record(eqx.Module):
         fields = ", ".join(
             f"{field.name}={_summarise(value)}"
             for field in dataclasses.fields(self)
-            if (value := getattr(self, field.name)) is not None
+            if not _is_blank(value := getattr(self, field.name))
         )
         return f"{type(self).__name__}({fields})"
+
+
+def _is_blank(value: Any) -> bool:
+    return value is None or (isinstance(value, tuple) and not value)
 
 
 def _summarise(value: Any) -> str:

@@ -9,8 +9,8 @@ import pytest
 from scipy import stats
 
 import lora_dynamics as ld
-from lora_dynamics._solution.doubts import tiny_start
-from lora_dynamics._solution.solve import checked_accuracy
+from lora_dynamics._results.doubts import tiny_start
+from lora_dynamics._ode.solve import checked_accuracy
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 

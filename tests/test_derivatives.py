@@ -7,8 +7,8 @@ import pytest
 from jax.flatten_util import ravel_pytree
 
 import lora_dynamics as ld
-from lora_dynamics._theory.integrate import Accuracy, integrate
-from lora_dynamics._theory.replay import STEPS_PER_BLOCK, Problem
+from lora_dynamics._ode.integrate import Accuracy, integrate
+from lora_dynamics._ode.replay import STEPS_PER_BLOCK, Problem
 
 PARAMS = ld.LoRAParams(
     K=3,

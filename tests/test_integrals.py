@@ -6,10 +6,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy.special import erf
 
-from lora_dynamics._integrals import erf_diffusion
-from lora_dynamics._integrals.activation import Activation
-from lora_dynamics._integrals.arcsine import SMALL, arcsine, small_arcsine
-from lora_dynamics._integrals.named import ACTIVATIONS
+from lora_dynamics._activations import erf_diffusion
+from lora_dynamics._activations.activation import Activation
+from lora_dynamics._activations.arcsine import SMALL, arcsine, small_arcsine
+from lora_dynamics._activations.named import ACTIVATIONS
 
 FUNCTIONS = {
     "erf": (

@@ -10,7 +10,7 @@ import pytest
 
 import lora_dynamics as ld
 from lora_dynamics._experiment.paths import get, put
-from lora_dynamics._solution.solve import checked_accuracy, solve_checked
+from lora_dynamics._ode.solve import checked_accuracy, solve_checked
 
 SIMILARITY = [[1, 0.6, 0.2], [0.6, 1, -0.3], [0.2, -0.3, 1]]
 

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import lora_dynamics as ld
-from lora_dynamics._integrals import audit
-from lora_dynamics._integrals.named import ACTIVATIONS
+from lora_dynamics._activations import audit
+from lora_dynamics._activations.named import ACTIVATIONS
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 

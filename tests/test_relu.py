@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import lora_dynamics as ld
-from lora_dynamics._integrals import relu
+from lora_dynamics._activations import relu
 
 ReLU = relu.ReLU()
 I4 = jax.jit(ReLU.I4)

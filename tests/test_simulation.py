@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from scipy import stats
 
 import lora_dynamics as ld
-from lora_dynamics._simulation import request
-from lora_dynamics._simulation.reduced import Reduced
+from lora_dynamics._sgd import request
+from lora_dynamics._sgd.reduced import Reduced
 
 # Each new shape compiles again, so nearly all tests share these.
 RUNS, SMALL_N = 32, 12

@@ -9,12 +9,12 @@ from hypothesis import strategies as st
 from scipy import integrate, stats
 
 from lora_dynamics._experiment.rule import Lesson, Rule
-from lora_dynamics._integrals.named import ACTIVATIONS
-from lora_dynamics._simulation import randomness
-from lora_dynamics._simulation.dense import Dense
-from lora_dynamics._simulation.engine import Weights
-from lora_dynamics._simulation.reduced import Reduced
-from lora_dynamics._simulation.training import train
+from lora_dynamics._activations.named import ACTIVATIONS
+from lora_dynamics._sgd import randomness
+from lora_dynamics._sgd.dense import Dense
+from lora_dynamics._sgd.engine import Weights
+from lora_dynamics._sgd.reduced import Reduced
+from lora_dynamics._sgd.training import train
 
 K, RANK, M, TASKS, N = 3, 2, 2, 3, 17
 FUNCTIONS = {

@@ -109,7 +109,7 @@ def computed(monkeypatch):
     chunks = []
     monkeypatch.setattr(Plan, "computation", stand_in(chunks.append))
     # The check of an activation takes time, and drops all compiled code if it changes.
-    monkeypatch.setattr("lora_dynamics._integrals.named.audit", lambda g: None)
+    monkeypatch.setattr("lora_dynamics._activations.named.audit", lambda g: None)
     yield chunks
     FACTORS.clear()
 

@@ -2,7 +2,6 @@
 
 import os
 import re
-import sys
 import warnings
 from pathlib import Path
 
@@ -23,14 +22,13 @@ def enable() -> None:
 def discard_entry(warning: str) -> bool:
     """Delete the damaged entry of which JAX is now warning, if that is what it is doing.
 
-    JAX goes on to compile the code again, but would not write over the old entry. Its
-    warning names only the function, which sound entries share; the key is in the frame
-    that caught the error.
+    JAX goes on to compile the code again, but would not write over the old entry.
     """
-    trace = sys.exc_info()[2]
-    if trace is None or not warning.startswith(_UNREADABLE):
+    if not warning.startswith(_UNREADABLE):
         return False
-    key = trace.tb_frame.f_locals.get("cache_key")
+    from .._backend.private import unreadable_cache_entry
+
+    key = unreadable_cache_entry()
     try:
         Path(os.environ["JAX_COMPILATION_CACHE_DIR"], f"{key}-cache").unlink()
     except OSError:

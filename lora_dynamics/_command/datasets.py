@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from .._solution.result import Result, task_name
+from .._results.result import Result, task_name
 from .arguments import PARAMETERS
 
 if TYPE_CHECKING:

@@ -12,7 +12,7 @@ import numpy as np
 import lora_dynamics as ld
 
 from .. import _checks as checks
-from .._solution.result import task_name
+from .._results.result import task_name
 from . import datasets, destinations, watchdog
 from .arguments import PARAMETERS, TOLERANCES
 

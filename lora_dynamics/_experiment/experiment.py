@@ -9,12 +9,16 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from .. import _checks as checks
-from .._integrals.named import checked_activation
-from .._record import Record
-from .._state.draw import Draw, count_rows, drawn_state, require_dimensions, seed_key
+from .._activations.activation import Activation
+from .._activations.named import checked_activation
+from .._adapters.adapter import Adapter
+from .._adapters.lora import LoRA
+from .._component import One
+from .._inputs.inputs import Inputs
+from .._record import OrNone, Record, unchecked_replace
+from .._state.draw import Draw, drawn_state, seed_key
 from .._state.gram import lower_factor
-from .._state.order_parameters import OrderParameters, checked_start, with_adapter
-from .entries import NewAdapter
+from .._state.order_parameters import OrderParameters, checked_start, with_factors
 from .stage import Stage
 
 
@@ -53,41 +57,70 @@ class Experiment(Model):
         stages: A list of `Stage`.
         activation: `"erf"`, `"linear"`, `"relu"` or your own `Activation`, for the student
             and the teachers alike.
+        adapter: An `Adapter` in place of the start's, which is `LoRA` unless it comes
+            from a result. A start with one of the same class keeps what it has trained.
+        inputs: By default `Isotropic`.
     """
 
     start: Draw | OrderParameters = eqx.field(converter=_start)
-    stages: Any = eqx.field(converter=_stages)
-    activation: Any = eqx.field(
+    stages: tuple[Stage, ...] = eqx.field(converter=_stages)
+    activation: str | Activation = eqx.field(
         default="erf", static=True, converter=checked_activation
+    )
+    adapter: Adapter | None = eqx.field(
+        default=None, converter=OrNone(One("adapter", Adapter))
+    )
+    inputs: Inputs | None = eqx.field(
+        default=None, converter=OrNone(One("inputs", Inputs))
     )
 
     def __check_init__(self) -> None:
-        start = self.start
+        start, sizes = self.start, self.start.layout
+        self.first_adapter.check(sizes)
         for index, stage in enumerate(self.stages):
             checks.integer(f"stages[{index}].task", stage.task, 0, start.tasks - 1)
             checks.integer(
                 f"stages[{index}].replay_task", stage.replay_task, 0, start.tasks - 1
             )
-            if stage.consolidation is not None and stage.consolidation.ndim:
-                checks.require_shape("consolidation", stage.consolidation, (start.K,))
             for name in ("eta_A", "eta_D", "eta_beta") if start.rank == 0 else ():
                 rate = getattr(stage, name)
-                if not checks.is_traced(rate) and rate:
+                own = name == "eta_D" and self.first_adapter.trained
+                if not (own or checks.is_traced(rate)) and rate:
                     raise ValueError(
                         f"stages[{index}].{name} is {rate}, but the start has no "
                         "adapter: give it a rank, or the adapter's blocks."
                     )
-            for entry in stage.on_entry:
-                entry.check(start.K, start.rank, start.tasks)
-                if isinstance(entry, NewAdapter) and entry.N is not None:
-                    require_dimensions(entry.N, count_rows(start))
+            for component in *stage.on_entry, *stage.all_penalties:
+                component.check(sizes)
+
+    @property
+    def first_adapter(self) -> Adapter:
+        """The adapter at τ = 0."""
+        own = LoRA() if isinstance(self.start, Draw) else self.start.adapter
+        if self.adapter is None:
+            return own
+        kept = own.trained if type(own) is type(self.adapter) else ()
+        return unchecked_replace(self.adapter, **{x: getattr(own, x) for x in kept})
+
+    def outline(self) -> OrderParameters:
+        """The shapes of a state, with no numbers."""
+        K, rank, tasks, M, _ = layout = self.start.layout
+        shapes = (layout.size,) * 2, (K, rank), (tasks, K), (tasks, M), (), (K,)
+
+        def blank(shape: tuple[int, ...]) -> Any:
+            return jax.ShapeDtypeStruct(shape, jnp.result_type(float))
+
+        adapter = jax.tree.map(lambda x: blank(jnp.shape(x)), self.first_adapter)
+        return OrderParameters(*map(blank, shapes), adapter=adapter)
 
     def experiment(self, start: OrderParameters | None = None) -> "Experiment":
         return self if start is None else self.replace(start=start)
 
 
 def initial_state(
-    start: Draw | OrderParameters, key: PRNGKeyArray | None = None
+    start: Draw | OrderParameters,
+    adapter: Adapter | None = None,
+    key: PRNGKeyArray | None = None,
 ) -> tuple[OrderParameters, Float[Array, "rows rows"]]:
     """The start in a basis of the teachers' span, and the teachers in that basis.
 
@@ -96,7 +129,9 @@ def initial_state(
     """
     if isinstance(start, Draw):
         state = drawn_state(start, seed_key(start.seed) if key is None else key)
-        return state, lower_factor(start.teachers.gram)
-    floats = jax.tree.map(lambda leaf: jnp.asarray(leaf, float), start)
-    state = with_adapter(floats, jnp.zeros((start.K, start.rank)))
-    return state, jnp.eye(state.v.size)
+        teachers = lower_factor(start.teachers.gram)
+    else:
+        state = with_factors(start, jnp.zeros((start.K, start.rank)))
+        teachers = jnp.eye(state.v.size)
+    state = state.replace(adapter=state.adapter if adapter is None else adapter)
+    return jax.tree.map(lambda leaf: jnp.asarray(leaf, float), state), teachers

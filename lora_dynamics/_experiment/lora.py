@@ -4,17 +4,24 @@ from typing import Any
 
 import equinox as eqx
 import numpy as np
+from jaxtyping import Array
 
 from .. import _checks as checks
-from .._checks import CORRELATION, NON_NEGATIVE
-from .._record import choice_field, field_of, integer_field, real_field
+from .._activations.activation import Activation
+from .._adapters.adapter import Adapter
+from .._checks import CORRELATION, FINITE, NON_NEGATIVE
+from .._component import components_in
+from .._entries.masks import FreezeUnits, MaskAdapter
+from .._inputs.inputs import Inputs
+from .._optimizers.optimizer import Optimizer
+from .._penalties.penalty import Penalty
+from .._record import OrNone, Real, as_in, choice, integer
 from .._state.draw import Draw, initial_D
-from .._state.order_parameters import OrderParameters, checked_start, with_adapter
+from .._state.order_parameters import OrderParameters, checked_start, with_factors
 from .._state.teachers import Teachers
-from .entries import FreezeUnits, MaskAdapter
 from .experiment import Experiment, Model
 from .function import Function
-from .scheduled import scheduled_field
+from .scheduled import Scheduled, Timed
 from .stage import Stage
 
 METHODS = ("lora", "full", "sdgm", "inverse_sdgm", "masked")
@@ -50,45 +57,69 @@ class LoRAParams(Model):
         batch_size: How many inputs each step averages over.
         eta_beta: The learning rate of β, which then starts at `beta`.
         adapter_decay: The weight decay of A, and of D unless that is a mask.
+        penalties, optimizer: Those of the target stage; see `Stage`.
+        adapter, inputs: See `Experiment`.
     """
 
-    K: int = eqx.field(default=10, **field_of(Draw, "K"))
-    M: int = eqx.field(default=2, **integer_field("M", 1))
-    rank: int = eqx.field(default=1, **integer_field("rank", 1))
-    method: str = eqx.field(default="lora", **choice_field("method", METHODS))
-    adapter_init: str = eqx.field(default="zero_D", **field_of(Draw, "adapter_init"))
-    activation: Any = eqx.field(default="erf", **field_of(Experiment, "activation"))
-    similarity: Any = eqx.field(
-        default=0.5, **real_field("similarity", CORRELATION, shape=None)
+    K: int = eqx.field(default=10, static=True, converter=as_in(Draw, "K"))
+    M: int = eqx.field(default=2, static=True, converter=integer("M", 1))
+    rank: int = eqx.field(default=1, static=True, converter=integer("rank", 1))
+    method: str = eqx.field(
+        default="lora", static=True, converter=choice("method", METHODS)
     )
-    beta: Any = eqx.field(default=1.0, **scheduled_field("beta"))
-    eta_J: Any = eqx.field(default=0.9, **field_of(Stage, "eta_J"))
-    eta_h: Any = eqx.field(default=0.9, **field_of(Stage, "eta_h"))
-    eta_A: Any = eqx.field(default=0.9, **field_of(Stage, "eta_A"))
-    eta_D: Any = eqx.field(default=0.9, **field_of(Stage, "eta_D"))
-    noise: Any = eqx.field(default=0.0, **field_of(Stage, "noise"))
-    weight_decay: Any = eqx.field(default=0.0, **field_of(Stage, "weight_decay"))
-    source_duration: Any = eqx.field(
-        default=200.0, **real_field("source_duration", NON_NEGATIVE)
+    adapter_init: str = eqx.field(
+        default="zero_D", static=True, converter=as_in(Draw, "adapter_init")
     )
-    target_duration: Any = eqx.field(
-        default=200.0, **real_field("target_duration", NON_NEGATIVE)
+    activation: str | Activation = eqx.field(
+        default="erf", static=True, converter=as_in(Experiment, "activation")
     )
-    N: Any = eqx.field(default=1000, **field_of(Draw, "N"))
-    seed: Any = eqx.field(default=0, **field_of(Draw, "seed"))
-    init_std: Any = eqx.field(default=1e-3, **field_of(Draw, "init_std"))
-    head_std: Any = eqx.field(default=None, **field_of(Draw, "head_std"))
+    similarity: Array = eqx.field(
+        default=0.5, converter=Real("similarity", CORRELATION, shape=None)
+    )
+    beta: Timed = eqx.field(default=1.0, converter=Scheduled("beta", FINITE))
+    eta_J: Timed = eqx.field(default=0.9, converter=as_in(Stage, "eta_J"))
+    eta_h: Timed = eqx.field(default=0.9, converter=as_in(Stage, "eta_h"))
+    eta_A: Timed = eqx.field(default=0.9, converter=as_in(Stage, "eta_A"))
+    eta_D: Timed = eqx.field(default=0.9, converter=as_in(Stage, "eta_D"))
+    noise: Array = eqx.field(default=0.0, converter=as_in(Stage, "noise"))
+    weight_decay: Array = eqx.field(default=0.0, converter=as_in(Stage, "weight_decay"))
+    source_duration: Array = eqx.field(
+        default=200.0, converter=Real("source_duration", NON_NEGATIVE)
+    )
+    target_duration: Array = eqx.field(
+        default=200.0, converter=Real("target_duration", NON_NEGATIVE)
+    )
+    N: Array = eqx.field(default=1000, converter=as_in(Draw, "N"))
+    seed: Array = eqx.field(default=0, converter=as_in(Draw, "seed"))
+    init_std: Array = eqx.field(default=1e-3, converter=as_in(Draw, "init_std"))
+    head_std: Array | None = eqx.field(default=None, converter=as_in(Draw, "head_std"))
     frozen_units: int | None = eqx.field(
-        default=None, **integer_field("frozen_units", 0, optional=True)
+        default=None, static=True, converter=OrNone(integer("frozen_units", 0))
     )
-    v: Any = eqx.field(default=None, **real_field("v", shape=None, optional=True))
-    D: Any = eqx.field(default=None, **field_of(Draw, "D"))
-    replay: Any = eqx.field(default=None, **field_of(Stage, "replay"))
-    consolidation: Any = eqx.field(default=None, **field_of(Stage, "consolidation"))
-    batch_size: Any = eqx.field(default=None, **field_of(Stage, "batch_size"))
-    eta_beta: Any = eqx.field(default=None, **field_of(Stage, "eta_beta"))
-    adapter_decay: Any = eqx.field(
-        default=None, **real_field("adapter_decay", NON_NEGATIVE, optional=True)
+    v: Array | None = eqx.field(default=None, converter=OrNone(Real("v", shape=None)))
+    D: Array | None = eqx.field(default=None, converter=as_in(Draw, "D"))
+    replay: Timed | None = eqx.field(default=None, converter=as_in(Stage, "replay"))
+    consolidation: Array | None = eqx.field(
+        default=None, converter=as_in(Stage, "consolidation")
+    )
+    batch_size: Array | None = eqx.field(
+        default=None, converter=as_in(Stage, "batch_size")
+    )
+    eta_beta: Timed | None = eqx.field(default=None, converter=as_in(Stage, "eta_beta"))
+    adapter_decay: Array | None = eqx.field(
+        default=None, converter=OrNone(Real("adapter_decay", NON_NEGATIVE))
+    )
+    penalties: tuple[Penalty, ...] = eqx.field(
+        default=(), converter=as_in(Stage, "penalties")
+    )
+    optimizer: Optimizer | None = eqx.field(
+        default=None, converter=as_in(Stage, "optimizer")
+    )
+    adapter: Adapter | None = eqx.field(
+        default=None, converter=as_in(Experiment, "adapter")
+    )
+    inputs: Inputs | None = eqx.field(
+        default=None, converter=as_in(Experiment, "inputs")
     )
 
     def __check_init__(self) -> None:
@@ -98,7 +129,7 @@ class LoRAParams(Model):
         self._draw()
         # Building the stages is slow, and only these need their further checks.
         timed = any(isinstance(value, Function) for value in vars(self).values())
-        if timed or self.consolidation is not None:
+        if timed or self.consolidation is not None or components_in(self):
             self.experiment()
 
     def experiment(self, start: OrderParameters | None = None) -> Experiment:
@@ -119,6 +150,8 @@ class LoRAParams(Model):
             draw if start is None else self._completed(start, draw),
             [source, self._target(source)],
             self.activation,
+            self.adapter,
+            self.inputs,
         )
 
     def _draw(self) -> Draw:
@@ -147,7 +180,11 @@ class LoRAParams(Model):
             "sdgm": adapt | {"on_entry": MaskAdapter(frozen)},
             "inverse_sdgm": adapt | {"on_entry": MaskAdapter(frozen, inverse=True)},
         }
-        changes = {"replay": self.replay, "consolidation": self.consolidation}
+        changes: dict[str, Any] = {
+            "replay": self.replay,
+            "consolidation": self.consolidation,
+        }
+        changes |= {"penalties": self.penalties, "optimizer": self.optimizer}
         changes |= methods[self.method]
         return source.replace(duration=self.target_duration, task=1, **changes)
 
@@ -162,4 +199,4 @@ class LoRAParams(Model):
             )
         if self.D is not None and self.method == "lora":
             start = start.replace(D=np.zeros((self.K, 0)))
-        return with_adapter(start, initial_D(draw))
+        return with_factors(start, initial_D(draw))

@@ -6,11 +6,13 @@ import reprlib
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import equinox as eqx
 import numpy as np
 
 from .. import _checks as checks
 from .._checks import Domain
-from .._record import Record
+from .._component import Component
+from .._record import Record, domain_of_field
 from .._state.draw import Draw, initial_D
 from .._state.teachers import default_heads
 from .experiment import Model
@@ -20,19 +22,23 @@ from .schedule import Curve
 from .stage import OFF
 
 
-def parameters(
-    record: Any, prefix: str = ""
-) -> Iterator[tuple[str, dataclasses.Field]]:
-    """The name and the field of every parameter that can be set."""
+def parameters(record: Any, prefix: str = "") -> Iterator[tuple[str, Domain | None]]:
+    """The name of every parameter that can be set, and its domain if it is real."""
     for field in dataclasses.fields(record) if isinstance(record, Record) else ():
         name, value = prefix + field.name, getattr(record, field.name)
-        if field.metadata.keys() & {"domain", "static"}:
-            yield name, field
+        if field.metadata.get("static") or _domain(field, value):
+            yield name, _domain(field, value)
         elif isinstance(value, Record):
             yield from parameters(value, f"{name}.")
         elif isinstance(value, tuple):
             for index, item in enumerate(value):
                 yield from parameters(item, f"{name}[{index}].")
+
+
+def _domain(field: dataclasses.Field, value: Any) -> Domain | None:
+    if isinstance(value, Component | tuple):  # A user's own may hold others.
+        return None
+    return domain_of_field(field) or (checks.FINITE if eqx.is_array(value) else None)
 
 
 def domain_of(model: Model, name: str, argument: str) -> Domain | None:
@@ -43,7 +49,7 @@ def domain_of(model: Model, name: str, argument: str) -> Domain | None:
             f"{argument} must name parameters, got {reprlib.repr(name)}. The parameters "
             f"are {', '.join(fields)}."
         )
-    return fields[name].metadata.get("domain")
+    return fields[name]
 
 
 def differentiable(model: Model, names: Any, argument: str) -> dict[str, Domain]:
@@ -72,6 +78,9 @@ def get(model: Model, name: str) -> Any:
         )
     if value is not None:
         return value.values if isinstance(value, Curve) else value
+    unset = ValueError(f"{name} is None; give it a value to start from.")
+    if isinstance(owner, Component):
+        raise unset
     if last in OFF:
         return np.asarray(OFF[last])
     if last == "D":
@@ -82,7 +91,7 @@ def get(model: Model, name: str) -> Any:
         return default_heads(2, owner.M)
     if last == "head_std":
         return owner.init_std
-    raise ValueError(f"{name} is None; give it a value to start from.")
+    raise unset
 
 
 def put(model: Model, values: Mapping[str, Any]) -> Any:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from .. import _checks as checks
-from .._record import Record, real_field
+from .._record import Real, Record
 
 _MOST_CONTROL_POINTS = 64
 
@@ -27,7 +27,7 @@ class Curve(Schedule):
     The others bend it, and it never leaves their range.
     """
 
-    values: Any = eqx.field(**real_field("values", shape=None))
+    values: Float[Array, " point"] = eqx.field(converter=Real("values", shape=None))
 
     def __check_init__(self) -> None:
         if self.values.ndim != 1 or not 1 <= len(self.values) <= _MOST_CONTROL_POINTS:

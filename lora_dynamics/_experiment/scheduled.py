@@ -1,26 +1,29 @@
 """A field that takes a number or a schedule."""
 
+from dataclasses import dataclass
 from typing import Any
 
+from jaxtyping import Array
+
 from .. import _checks as checks
-from .._record import real_field
 from .function import function_of_time
 from .schedule import Curve, Schedule
 
+Timed = Array | Schedule
 
-def scheduled_field(
-    name: str, domain: checks.Domain = checks.FINITE, **options: Any
-) -> dict[str, Any]:
-    """Keywords of `eqx.field` for a number, a `Curve` or a function of time."""
-    keywords = real_field(name, domain, **options)
 
-    def convert(value: Any) -> Any:
+@dataclass(frozen=True)
+class Scheduled:
+    """The converter of a number, a `Curve` or a function of time."""
+
+    name: str
+    domain: checks.Domain = checks.NON_NEGATIVE
+
+    def __call__(self, value: Any) -> Timed:
         if isinstance(value, Curve):
-            return Curve(checks.real(name, value.values, domain, shape=None))
+            return Curve(checks.real(self.name, value.values, self.domain, shape=None))
         if isinstance(value, Schedule):
             return value
         if callable(value):
-            return function_of_time(name, value)
-        return keywords["converter"](value)
-
-    return keywords | {"converter": convert}
+            return function_of_time(self.name, value)
+        return checks.real(self.name, value, self.domain)

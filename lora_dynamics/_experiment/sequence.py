@@ -6,10 +6,11 @@ import jax
 import jax.numpy as jnp
 
 from .. import _checks as checks
+from .._entries.entry import Entry
+from .._entries.renewal import MergeAdapter, NewAdapter
 from .._state.bartlett import normals
 from .._state.draw import Draw, initial_D, seed_key
 from .._state.teachers import Teachers
-from .entries import Entry, MergeAdapter, NewAdapter
 from .experiment import Experiment
 from .lora import LoRAParams
 
@@ -61,7 +62,7 @@ def sequence(
         if index > 1 and adapter == "keep" and params.eta_beta is not None:
             stage = stage.replace(beta=None)  # What has been learnt of β is kept too.
         stages.append(stage)
-    return Experiment(draw, stages, params.activation)
+    return two_tasks.replace(start=draw, stages=stages)
 
 
 def _new_adapter(draw: Draw, stage: int) -> Entry:

@@ -1,29 +1,26 @@
 """One stretch of training."""
 
 import dataclasses
-from typing import Any
 
 import equinox as eqx
+from jaxtyping import Array
 
-from .._checks import COUNT, NON_NEGATIVE, PROBABILITY, require_type
-from .._record import Record, integer_field, real_field
-from .entries import Entry
+from .._checks import COUNT, FINITE, NON_NEGATIVE, PROBABILITY
+from .._component import One, Several
+from .._entries.entry import Entry
+from .._optimizers.optimizer import Optimizer
+from .._penalties.consolidation import Consolidation
+from .._penalties.penalty import Penalty
+from .._record import OrNone, Real, Record, domain_of_field, integer
 from .function import Function, require_within
-from .scheduled import scheduled_field
-
-
-def _entries(value: Any) -> tuple[Entry, ...]:
-    entries = tuple(value) if isinstance(value, list | tuple) else (value,)
-    for entry in entries:
-        require_type("on_entry", entry, Entry)
-    return entries
+from .scheduled import Scheduled, Timed
 
 
 class Stage(Record):
     """Online SGD on one task. Whatever has no rate is frozen.
 
     Each rate, `beta` and `replay` may be a schedule: a `Curve`, or a JAX function of τ
-    since the start of the stage. An option left as None is not compiled in.
+    since the start of the stage.
 
     Attributes:
         duration: The length in τ = steps/N. It may be zero.
@@ -40,45 +37,73 @@ class Stage(Record):
         batch_size: How many inputs each step averages over.
         eta_beta: The learning rate of β.
         decay_A, decay_D: The weight decay of the adapter's two factors.
+        penalties: What is added to the loss: a `Penalty`, or a list of them.
+        optimizer: By default `SGD`.
     """
 
-    duration: Any = eqx.field(**real_field("duration", NON_NEGATIVE))
-    task: int = eqx.field(default=0, **integer_field("task", 0))
-    eta_J: Any = eqx.field(default=0, **scheduled_field("eta_J", NON_NEGATIVE))
-    eta_h: Any = eqx.field(default=0, **scheduled_field("eta_h", NON_NEGATIVE))
-    eta_A: Any = eqx.field(default=0, **scheduled_field("eta_A", NON_NEGATIVE))
-    eta_D: Any = eqx.field(default=0, **scheduled_field("eta_D", NON_NEGATIVE))
-    beta: Any = eqx.field(default=None, **scheduled_field("beta", optional=True))
-    noise: Any = eqx.field(default=0, **real_field("noise", NON_NEGATIVE))
-    weight_decay: Any = eqx.field(default=0, **real_field("weight_decay", NON_NEGATIVE))
-    on_entry: Any = eqx.field(default=(), converter=_entries)
-    replay: Any = eqx.field(
-        default=None, **scheduled_field("replay", PROBABILITY, optional=True)
+    duration: Array = eqx.field(converter=Real("duration", NON_NEGATIVE))
+    task: int = eqx.field(default=0, static=True, converter=integer("task", 0))
+    eta_J: Timed = eqx.field(default=0, converter=Scheduled("eta_J"))
+    eta_h: Timed = eqx.field(default=0, converter=Scheduled("eta_h"))
+    eta_A: Timed = eqx.field(default=0, converter=Scheduled("eta_A"))
+    eta_D: Timed = eqx.field(default=0, converter=Scheduled("eta_D"))
+    beta: Timed | None = eqx.field(
+        default=None, converter=OrNone(Scheduled("beta", FINITE))
     )
-    replay_task: int = eqx.field(default=0, **integer_field("replay_task", 0))
-    consolidation: Any = eqx.field(
-        default=None, **real_field("consolidation", NON_NEGATIVE, None, optional=True)
+    noise: Array = eqx.field(default=0, converter=Real("noise", NON_NEGATIVE))
+    weight_decay: Array = eqx.field(
+        default=0, converter=Real("weight_decay", NON_NEGATIVE)
     )
-    batch_size: Any = eqx.field(
-        default=None, **real_field("batch_size", COUNT, optional=True)
+    on_entry: tuple[Entry, ...] = eqx.field(
+        default=(), converter=Several("on_entry", Entry)
     )
-    eta_beta: Any = eqx.field(
-        default=None, **scheduled_field("eta_beta", NON_NEGATIVE, optional=True)
+    replay: Timed | None = eqx.field(
+        default=None, converter=OrNone(Scheduled("replay", PROBABILITY))
     )
-    decay_A: Any = eqx.field(
-        default=None, **real_field("decay_A", NON_NEGATIVE, optional=True)
+    replay_task: int = eqx.field(
+        default=0, static=True, converter=integer("replay_task", 0)
     )
-    decay_D: Any = eqx.field(
-        default=None, **real_field("decay_D", NON_NEGATIVE, optional=True)
+    consolidation: Array | None = eqx.field(
+        default=None, converter=OrNone(Real("consolidation", NON_NEGATIVE, None))
+    )
+    batch_size: Array | None = eqx.field(
+        default=None, converter=OrNone(Real("batch_size", COUNT))
+    )
+    eta_beta: Timed | None = eqx.field(
+        default=None, converter=OrNone(Scheduled("eta_beta"))
+    )
+    decay_A: Array | None = eqx.field(
+        default=None, converter=OrNone(Real("decay_A", NON_NEGATIVE))
+    )
+    decay_D: Array | None = eqx.field(
+        default=None, converter=OrNone(Real("decay_D", NON_NEGATIVE))
+    )
+    penalties: tuple[Penalty, ...] = eqx.field(
+        default=(), converter=Several("penalties", Penalty)
+    )
+    optimizer: Optimizer | None = eqx.field(
+        default=None, converter=OrNone(One("optimizer", Optimizer))
     )
 
     def __check_init__(self) -> None:
-        for field in dataclasses.fields(self):
-            if isinstance(value := getattr(self, field.name), Function):
-                require_within(
-                    field.name, value, field.metadata["domain"], self.duration
-                )
+        for name, domain in DOMAINS.items():
+            if isinstance(value := getattr(self, name), Function):
+                require_within(name, value, domain, self.duration)
 
+    @property
+    def all_penalties(self) -> tuple[Penalty, ...]:
+        """With those that keywords stand for."""
+        if self.consolidation is None:
+            return self.penalties
+        return (*self.penalties, Consolidation(self.consolidation))
+
+
+DOMAINS = {
+    field.name: domain
+    for field in dataclasses.fields(Stage)
+    if (domain := domain_of_field(field))
+}
+"""Those of the real fields."""
 
 OFF = {
     **dict.fromkeys(["replay", "consolidation", "eta_beta"], 0.0),

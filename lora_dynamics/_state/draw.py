@@ -1,7 +1,5 @@
 """The random start: the overlaps that a freshly initialised network would have."""
 
-from typing import Any
-
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -9,8 +7,10 @@ import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from .. import _checks as checks
-from .._record import Record, choice_field, integer_field, real_field
+from .._checks import COUNT, NON_NEGATIVE, SEED
+from .._record import OrNone, Real, Record, choice, integer
 from .bartlett import gaussian_rows, normals, normals_needed
+from .layout import Layout
 from .order_parameters import OrderParameters
 from .teachers import Teachers
 
@@ -38,22 +38,20 @@ class Draw(Record):
         D: The adapter's D, in place of the one that `adapter_init` gives.
     """
 
-    K: int = eqx.field(**integer_field("K", 1))
+    K: int = eqx.field(static=True, converter=integer("K", 1))
     teachers: Teachers
-    rank: int = eqx.field(default=0, **integer_field("rank", 0))
+    rank: int = eqx.field(default=0, static=True, converter=integer("rank", 0))
     adapter_init: str = eqx.field(
-        default="zero_D", **choice_field("adapter_init", ADAPTER_INITS)
+        default="zero_D", static=True, converter=choice("adapter_init", ADAPTER_INITS)
     )
-    N: Any = eqx.field(default=1000, **real_field("N", checks.COUNT))
-    seed: Any = eqx.field(default=0, **real_field("seed", checks.SEED))
-    init_std: Any = eqx.field(
-        default=1e-3, **real_field("init_std", checks.NON_NEGATIVE)
+    N: Array = eqx.field(default=1000, converter=Real("N", COUNT))
+    seed: Array = eqx.field(default=0, converter=Real("seed", SEED))
+    init_std: Array = eqx.field(default=1e-3, converter=Real("init_std", NON_NEGATIVE))
+    head_std: Array | None = eqx.field(
+        default=None, converter=OrNone(Real("head_std", NON_NEGATIVE))
     )
-    head_std: Any = eqx.field(
-        default=None, **real_field("head_std", checks.NON_NEGATIVE, optional=True)
-    )
-    h: Any = eqx.field(default=None, **real_field("h", shape=None, optional=True))
-    D: Any = eqx.field(default=None, **real_field("D", shape=None, optional=True))
+    h: Array | None = eqx.field(default=None, converter=OrNone(Real("h", shape=None)))
+    D: Array | None = eqx.field(default=None, converter=OrNone(Real("D", shape=None)))
 
     def __check_init__(self) -> None:
         checks.require_type("teachers", self.teachers, Teachers)
@@ -62,7 +60,7 @@ class Draw(Record):
             checks.require_shape("h", self.h, (self.tasks, self.K))
         if self.D is not None:
             checks.require_shape("D", self.D, (self.K, self.rank))
-        require_dimensions(self.N, count_rows(self))
+        require_dimensions(self.N, self.layout.size)
 
     @property
     def M(self) -> int:
@@ -72,10 +70,9 @@ class Draw(Record):
     def tasks(self) -> int:
         return self.teachers.v.shape[0]
 
-
-def count_rows(start: Draw | OrderParameters) -> int:
-    """Those of W = [J; A; teachers]."""
-    return start.K + start.rank + start.tasks * start.M
+    @property
+    def layout(self) -> Layout:
+        return Layout(self.K, self.rank, self.tasks, self.M)
 
 
 def require_dimensions(N: Array, rows: int) -> None:

@@ -2,19 +2,24 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike
+from jaxtyping import Array, ArrayLike, Float
 
 from .. import _checks as checks
+from .._adapters.adapter import Adapter
+from .._adapters.lora import LoRA
+from .._record import unchecked_replace
+from .._returns import shaped, watch
 from .gram import require_gram
 from .overlaps import Overlaps
 from .teachers import default_heads
 
 Matrix = ArrayLike | Sequence[Any]
+State = TypeVar("State", bound="OrderParameters")
 
 # The state of a solve at a loose tolerance must still pass as a start.
 _SOLVER_ERROR = 1e-2
@@ -25,7 +30,35 @@ class OrderParameters(Overlaps):
 
     Build one with `from_blocks` or `from_weights`, or take one from a result with
     `.state()`. The blocks are attributes: `Q R U T S V Phi Xi Gamma Lambda`.
+
+    A state holds no weights, so it writes a row as a combination of the rows of W. Such
+    rows are `J`, `A`, `student` and `teacher(task)`; they can be added and mixed, and
+    `overlaps` multiplies them.
     """
+
+    @property
+    def J(self) -> Float[Array, "K n"]:
+        return self.layout.select(self.layout.J)
+
+    @property
+    def A(self) -> Float[Array, "rank n"]:
+        return self.layout.select(self.layout.A)
+
+    def teacher(self, task: int) -> Float[Array, "M n"]:
+        task = checks.integer("task", task, 0, self.tasks - 1)
+        return self.layout.select(self.layout.teacher(task))
+
+    @property
+    def student(self) -> Float[Array, "*batch K n"]:
+        if self.gram.ndim > 2:
+            return jax.vmap(lambda state: state.student)(self)
+        return adapted(self, self.J, self.A)
+
+    def overlaps(
+        self, left: Float[Array, "a n"], right: Float[Array, "b n"]
+    ) -> Float[Array, "a b"]:
+        """Each of the `left` rows with each of the `right` ones, divided by N."""
+        return left @ self.gram @ right.mT
 
     @classmethod
     def from_blocks(
@@ -145,7 +178,7 @@ class OrderParameters(Overlaps):
         )
 
     def replace(self, **changes: Any) -> Self:
-        """A copy with some of `gram`, `D`, `h`, `v`, `beta` and `plastic` changed.
+        """A copy with new `gram`, `D`, `h`, `v`, `beta`, `plastic` or `adapter`.
 
         It is checked when it becomes a start.
         """
@@ -160,6 +193,14 @@ class OrderParameters(Overlaps):
             f"OrderParameters({sizes}; Q_ii from {norms.min():.3g} to "
             f"{norms.max():.3g}, largest |R| {np.abs(self.R).max():.3g})"
         )
+
+
+def adapted(state: OrderParameters, J: Array, A: Array) -> Float[Array, "K m"]:
+    """The student's rows, in whatever columns `J` and `A` are given."""
+    plain = unchecked_replace(state, adapter=LoRA())
+    rows = shaped(state.adapter, "its rows", state.adapter(plain, J, A), J.shape)
+    watch(state.adapter, "its rows", (state, J, A), rows)
+    return rows
 
 
 def checked_start(start: OrderParameters) -> OrderParameters:
@@ -180,10 +221,11 @@ def checked_start(start: OrderParameters) -> OrderParameters:
     require_gram("start.gram", gram, _SOLVER_ERROR)
     beta = checks.real("start.beta", start.beta)
     plastic = checks.real("start.plastic", start.plastic, checks.NON_NEGATIVE, (K,))
-    return OrderParameters(gram, D, h, v, beta, plastic)
+    checks.require_type("start.adapter", start.adapter, Adapter)
+    return OrderParameters(gram, D, h, v, beta, plastic, adapter=start.adapter)
 
 
-def with_adapter(state: OrderParameters, D: Array) -> OrderParameters:
+def with_factors(state: OrderParameters, D: Array) -> OrderParameters:
     """`state`, given `D` if it has none, and zero rows of A if it has none."""
     if state.D.size:
         return state
@@ -192,11 +234,19 @@ def with_adapter(state: OrderParameters, D: Array) -> OrderParameters:
     return state.replace(gram=gram, D=D)
 
 
-def mix_rows(state: OrderParameters, mix: Array, first: int) -> OrderParameters:
-    """G ← PGPᵀ, where P acts as `mix` on the rows from `first` and keeps the others."""
-    G, last = state.gram, first + len(mix)
-    mixed = G[:, first:last] @ mix.T
-    own = mixed[first:last].T @ mix.T
-    mixed = jnp.concatenate([mixed[:first], own, mixed[last:]])
-    G = jnp.concatenate([G[:, :first], mixed, G[:, last:]], axis=1)
-    return state.replace(gram=jnp.concatenate([G[:first], mixed.T, G[last:]]))
+def mix_rows(state: State, rows: slice, mix: Array, of: slice) -> State:
+    """G after W[rows] ← mix W[of]."""
+    G = state.gram
+    mixed = G[:, of] @ mix.T
+    own = mixed[of].T @ mix.T
+    mixed = jnp.concatenate([mixed[: rows.start], own, mixed[rows.stop :]])
+    G = jnp.concatenate([G[:, : rows.start], mixed, G[:, rows.stop :]], axis=1)
+    return state.replace(
+        gram=jnp.concatenate([G[: rows.start], mixed.T, G[rows.stop :]])
+    )
+
+
+def with_teachers(state: State, teachers: Float[Array, "rows basis"]) -> State:
+    """The engines hold a basis of the teachers' span. This puts the teachers back."""
+    basis = state.layout.teachers
+    return mix_rows(state, basis, teachers, basis)

@@ -9,15 +9,15 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from .. import _checks as checks
-from .._record import Record, real_field
+from .._record import Real, Record
 from .gram import require_gram
 
 
 class Teachers(Record):
     """The teachers of all tasks: the `gram` matrix of their rows, and heads [task, M]."""
 
-    gram: Float[Array, "rows rows"] = eqx.field(**real_field("gram", shape=None))
-    v: Float[Array, "task M"] = eqx.field(**real_field("v", shape=None))
+    gram: Float[Array, "rows rows"] = eqx.field(converter=Real("gram", shape=None))
+    v: Float[Array, "task M"] = eqx.field(converter=Real("v", shape=None))
 
     def __check_init__(self) -> None:
         rows = checks.matrix("v", self.v, "(task, M)").size

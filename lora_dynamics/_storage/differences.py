@@ -3,11 +3,13 @@
 from collections.abc import Iterator
 from typing import Any
 
+_DEFAULTS = [None, [], *({"type": x, "dict": {}} for x in ("LoRA", "SGD", "Isotropic"))]
+
 
 def differences(ours: Any, theirs: Any, path: str = "") -> Iterator[str]:
     """The paths, such as `model.stages[1].beta`, at which they do.
 
-    A missing field counts as None, so a class can gain optional fields.
+    A missing field counts as one left at its default, so a class can gain optional fields.
     """
     if _has_fields(ours) and _has_fields(theirs) and _kind(ours) == _kind(theirs):
         own, other = ours["dict"], theirs["dict"]
@@ -19,7 +21,7 @@ def differences(ours: Any, theirs: Any, path: str = "") -> Iterator[str]:
     elif _has_parts(ours) and _has_parts(theirs) and len(ours) == len(theirs):
         for index, pair in enumerate(zip(ours, theirs, strict=True)):
             yield from differences(*pair, f"{path}[{index}]")
-    elif ours != theirs:
+    elif ours != theirs and not (ours in _DEFAULTS and theirs in _DEFAULTS):
         yield path or "whole form"
 
 

@@ -1,12 +1,12 @@
 """The library's objects as plain JSON data, and back. No code is ever loaded.
 
-The names of the classes and of their fields are part of the stored format.
+The names of the classes' fields are part of the stored format.
 """
 
 import dataclasses
 import json
 import reprlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -14,23 +14,9 @@ import jax
 import numpy as np
 
 from .. import _checks as checks
-from .._experiment import lora  # noqa: F401  (defines the classes)
-from .._experiment.function import Function
-from .._record import Record
-from .._solution import simulation, solution  # noqa: F401  (defines the classes)
+from .._component import Component, as_stored, from_fields
 from .._state.overlaps import Overlaps
-
-
-def _subclasses(base: type) -> Iterator[type]:
-    for subclass in base.__subclasses__():
-        if subclass.__module__.startswith("lora_dynamics."):
-            yield subclass
-            yield from _subclasses(subclass)
-
-
-def _types() -> dict[str, type]:
-    own = (cls for base in (Record, Overlaps) for cls in _subclasses(base))
-    return {cls.__name__: cls for cls in own if cls is not Function}  # That is code.
+from .registry import CLASSES, NAMES, users_class
 
 
 def _inline(array: np.ndarray) -> Any:
@@ -80,7 +66,7 @@ def _keys(items: dict[Any, Any]) -> dict[str, Any]:
 def encode(
     value: Any,
     store: Callable[[np.ndarray], Any] = _inline,
-    foreign: Callable[[Any], Any] = _refuse,
+    foreign: Callable[[Any], Any] | None = None,
 ) -> Any:
     """`value` as JSON data; `store` and `foreign` stand in for arrays and users' code."""
     again = partial(encode, store=store, foreign=foreign)
@@ -93,19 +79,34 @@ def encode(
         return {"dict": items} | _keys(value)
     if value is None or isinstance(value, str | int | float):
         return value
-    if type(value) not in _types().values():
-        return foreign(value)
+    if type(value) in NAMES:
+        label = {"type": NAMES[type(value)]}
+    elif foreign is None and isinstance(value, Component):
+        label = {"component": value.stored_as, "module": type(value).__module__}
+    else:
+        return (foreign or _refuse)(value)
     fields = {f.name: getattr(value, f.name) for f in dataclasses.fields(value)}
-    return {"type": type(value).__name__, **again(fields)}
+    return label | again(fields)
 
 
-def decode(data: Any, fetch: Callable[[Any], Any] = _from_inline) -> Any:
+def decode(
+    data: Any,
+    fetch: Callable[[Any], Any] = _from_inline,
+    components: Sequence[type[Component]] = (),
+    checked: bool = True,
+) -> Any:
+    """A result's adapter is not `checked`: it has an axis of time, and may be NaN."""
     if isinstance(data, list):
-        return [decode(item, fetch) for item in data]
+        return [decode(item, fetch, components, checked) for item in data]
     if not isinstance(data, dict):
         return data
     if "array" in data:
         return fetch(data["array"])
-    values = decode(list(data["dict"].values()), fetch)
+    cls = CLASSES[data["type"]] if "type" in data else dict
+    inner = checked and not issubclass(cls, Overlaps)
+    values = decode(list(data["dict"].values()), fetch, components, inner)
     items = dict(zip(data.get("keys", data["dict"]), values, strict=True))
-    return _types()[data["type"]](**items) if "type" in data else items
+    if "component" in data:
+        own = users_class(data["component"], data["module"], components)
+        return from_fields(own, items) if checked else as_stored(own, items)
+    return items if cls is dict else cls(**items)

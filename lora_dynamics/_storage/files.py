@@ -6,7 +6,7 @@ import re
 import shutil
 import uuid
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -15,8 +15,10 @@ import numpy as np
 
 from .. import __version__
 from .. import _checks as checks
+from .._component import Component, components_in
 from .._data.archives import open_npz
 from .encoding import decode, encode
+from .registry import UnknownClass
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -47,9 +49,10 @@ def save(path: str | os.PathLike[str], value: Any) -> None:
         return name
 
     encoded = encode(value, store)
+    classes = list({type(each) for each in components_in(value)})
     try:  # JAX builds batches and gradients of parameters without their checks.
-        decode(encoded, arrays.__getitem__)
-    except (TypeError, ValueError) as error:
+        decode(encoded, arrays.__getitem__, classes)
+    except (TypeError, ValueError, UnknownClass) as error:
         raise ValueError(
             f"value cannot be stored, as it would not load again: {error}"
         ) from None
@@ -68,16 +71,31 @@ def names_another_format(path: Path) -> bool:
     return bool(_OTHER_FORMATS.fullmatch(path.suffix))
 
 
-def load(path: str | os.PathLike[str]) -> Any:
-    """Read what `save` wrote."""
+def load(
+    path: str | os.PathLike[str], *, components: Sequence[type[Component]] = ()
+) -> Any:
+    """Read what `save` wrote. No code in the file is run, and nothing is imported.
+
+    Your own penalties, entries and adapters are found by name, among the classes in
+    `components` and then among all that have been defined.
+    """
     path = checks.path("path", path)
+    components = checks.listed("components", components)
+    for cls in components:
+        if not (isinstance(cls, type) and issubclass(cls, Component)):
+            raise TypeError(
+                f"components must hold subclasses of Penalty, Entry or Adapter, got {cls!r}."
+            )
     complaint = f"{path} is damaged, or was not written by lora_dynamics.save"
     with malformed(complaint):
         arrays = read_arrays(path)
         header = json.loads(arrays["header"].item())
     require_readable(header, path)
-    with malformed(complaint):
-        return decode(header["value"], arrays.__getitem__)
+    try:
+        with malformed(complaint):
+            return decode(header["value"], arrays.__getitem__, components)
+    except UnknownClass as error:
+        raise ValueError(f"{path} {error}") from None
 
 
 def write_arrays(path: Path, **arrays: Any) -> None:

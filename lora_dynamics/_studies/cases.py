@@ -14,8 +14,8 @@ from .. import _checks as checks
 from .._experiment.experiment import Model
 from .._experiment.paths import put
 from .._interrupt import Stop, stoppable
-from .._solution.solution import Solution
-from .._solution.solve import solve
+from .._ode.solve import solve
+from .._results.solution import Solution
 from .._status import Status
 from .grid import Grid
 from .objectives import Objective

@@ -10,8 +10,7 @@ from tqdm.auto import tqdm
 from .. import _checks as checks
 from .._experiment.experiment import Model
 from .._experiment.times import count_times
-from .._solution.solve import MAX_STEPS
-from .._state.draw import count_rows
+from .._ode.solve import MAX_STEPS
 from .plan import Plan
 from .points import Values
 from .resuming import Checkpoints
@@ -25,7 +24,7 @@ def default_chunk_size(plan: Plan) -> int:
     if on_cpu():
         return max(1, min(16, plan.grid.size // 16))
     # As many lanes as fit in the memory limit, by a rough count of the largest arrays.
-    rows = max(count_rows(each.start) for each in plan.experiments)
+    rows = max(each.start.layout.size for each in plan.experiments)
     slopes = len(plan.gradient)
     states = 8 * count_times(plan.times, plan.experiments[0]) * (1 + slopes)
     tape = MAX_STEPS // 4 if slopes else 0

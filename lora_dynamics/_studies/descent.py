@@ -14,7 +14,7 @@ from .. import _checks as checks
 from .._experiment.experiment import Model
 from .._experiment.paths import differentiable, get
 from .._interrupt import Stop, stoppable
-from .._solution.doubts import warn_of
+from .._results.doubts import warn_of
 from .._status import Doubt, Status
 from . import optimizers
 from .cases import Cases, Evaluation, Values, Watch
@@ -114,6 +114,8 @@ class Descent:
 
         state, stride = optimizers.first_state(self._optimizer, free(values)), 1.0
         step = best = visit(values)
+        if step.found.status != Status.OK:
+            list(self.cases.solutions(stop))  # These name a component that is at fault.
         _require_a_start(step.found)
         yield step, best
         for _ in range(self.steps):

@@ -12,8 +12,8 @@ from .. import _checks as checks
 from .._experiment.experiment import Experiment, Model
 from .._experiment.lora import LoRAParams
 from .._interrupt import Stop
-from .._solution.result import ERROR_FLOOR
-from .._solution.solution import Solution
+from .._results.result import ERROR_FLOOR
+from .._results.solution import Solution
 from .._status import Status
 from .cases import Cases, Values
 from .descent import (

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from .. import _checks as checks
-from .._solution.result import ERROR_FLOOR
-from .._solution.solution import Solution
+from .._results.result import ERROR_FLOOR
+from .._results.solution import Solution
 
 Objective = Callable[[Solution], Any]
 

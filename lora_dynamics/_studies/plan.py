@@ -9,16 +9,19 @@ import numpy as np
 import xarray
 
 from .. import _checks as checks
+from .._backend import Accuracy
+from .._component import users_components
+from .._experiment.audit import audit
 from .._experiment.experiment import Experiment, Model
 from .._experiment.lora import LoRAParams
-from .._experiment.paths import differentiable
+from .._experiment.paths import differentiable, put
 from .._experiment.times import checked_times, count_times
-from .._simulation.request import ENGINES, MAX_RUNS
-from .._solution.solve import require_room
+from .._ode.solve import require_room, solve_checked
+from .._returns import culprit
+from .._sgd.request import ENGINES, MAX_RUNS
 from .._state.order_parameters import OrderParameters
 from .._storage.encoding import encode
 from .._storage.sweep_folder import hash_of, sweep_stamp
-from .._theory.integrate import Accuracy
 from . import points
 from .columns import DIMENSIONS, Columns
 from .grid import Grid
@@ -71,8 +74,10 @@ class Plan:
             + (f" and runs={runs}" if runs else ""),
             "Pass fewer times, keep less, or split the axes.",
         )
-        for experiment in () if runs else experiments:
-            require_room(experiment, self.times)
+        for experiment in experiments:
+            audit(experiment, (engine or "reduced") if runs else "ode")
+            if not runs:
+                require_room(experiment, self.times)
         self._shared, self._early = plan_sharing(
             grid, self.variants, gradient, start, self.times
         )
@@ -109,6 +114,20 @@ class Plan:
         return points.Solver(
             self.start, self.times, self._accuracy, *wanted, *sharing, lanes, code
         )
+
+    def culprit(self, status: np.ndarray) -> str:
+        """Which of the user's components gave NaN at the first point that failed."""
+        if not (status.any() and users_components(self.experiments)):
+            return ""
+        axes, first = self.grid.axes, np.argwhere(status)[0]
+        point = {name: axes[name][i] for name, i in zip(axes, first, strict=False)}
+        model = put(self.grid.model, point)
+        if self.runs:
+            run = partial(self.computation(lanes=1), model, {}, 1)
+        else:
+            experiment = model.experiment(self.start)
+            run = partial(solve_checked, experiment, self.times, self._accuracy)
+        return culprit(self.experiments, run)
 
     def dataset(self, rows: np.ndarray) -> xarray.Dataset:
         dataset = self.columns.dataset(rows, self._labels, self._tau)

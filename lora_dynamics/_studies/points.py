@@ -13,16 +13,17 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
+from .._backend import Accuracy
 from .._experiment.experiment import Experiment, Model
 from .._experiment.paths import get, put
 from .._experiment.times import counted
 from .._experiment.trees import pick
 from .._interrupt import stoppable
-from .._solution.simulate import simulate
-from .._solution.solve import solve_checked, solve_first_stages
+from .._ode.solve import solve_checked, solve_first_stages
+from .._ode.trajectory import Trajectory
+from .._returns import blameless
+from .._sgd.simulate import simulate
 from .._state.order_parameters import OrderParameters
-from .._theory.integrate import Accuracy
-from .._theory.trajectory import Trajectory
 from .columns import derivative_name
 from .sharing import fingerprint
 from .workers import check_stop, devices
@@ -35,7 +36,10 @@ def simulated(
 ) -> Values:
     def one(index: int) -> dict[str, Any]:
         check_stop()
-        runs = simulate(put(variant, pick(values, index)), progress=False, **options)
+        with blameless():  # One point must not stop the others.
+            runs = simulate(
+                put(variant, pick(values, index)), progress=False, **options
+            )
         kept = {name: getattr(runs, name) for name in (*keep, "status", "doubts")}
         return kept | {"elapsed": runs.tau[0]}
 

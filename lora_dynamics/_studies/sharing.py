@@ -8,6 +8,7 @@ import jax
 import numpy as np
 from jaxtyping import Array
 
+from .._component import components_in
 from .._experiment.experiment import Experiment, Model
 from .._experiment.paths import get, put
 from .._experiment.times import checked_times
@@ -60,8 +61,10 @@ def fingerprint(experiment: Experiment, stages: int) -> Hashable:
     A user's function counts by its program, in the structure, and its numbers, as leaves.
     """
     start, first = experiment.start, experiment.stages[:stages]
-    leaves = jax.tree.leaves((start, first))
-    if isinstance(start, Draw):
+    parts = start, first, experiment.adapter, experiment.inputs
+    leaves, structure = jax.tree.flatten(parts)
+    blind = not any(each.reads_teachers for each in components_in(parts))
+    if isinstance(start, Draw) and blind:
         # The draw is in a basis of the teachers' span, so later teachers play no part.
         seen = (
             1 + max(max(stage.task, stage.replay_task) for stage in first)
@@ -69,7 +72,7 @@ def fingerprint(experiment: Experiment, stages: int) -> Hashable:
         gram = start.teachers.gram
         leaves = [leaf[:seen, :seen] if leaf is gram else leaf for leaf in leaves]
     numbers = tuple((np.shape(leaf), np.asarray(leaf).tobytes()) for leaf in leaves)
-    return experiment.activation, jax.tree.structure((start, first)), numbers
+    return experiment.activation, structure, numbers
 
 
 def common_stages(experiments: Iterable[Experiment]) -> int:

@@ -12,7 +12,7 @@ import xarray
 
 from .. import _checks as checks
 from .._experiment.experiment import Model
-from .._solution.solve import MAX_STEPS, checked_accuracy
+from .._ode.solve import MAX_STEPS, checked_accuracy
 from .._state.order_parameters import OrderParameters
 from .._status import Doubt, Status
 from .._storage.sweep_folder import hash_of
@@ -84,8 +84,12 @@ def sweep(
                 folder.finish(dataset)
             team.exchange("finished")  # The lock and the messages are needed until now.
 
-    unit = "runs" if runs else "points"
-    _warn_of_failures(dataset.status.values, unit)
+    unit, status = "runs" if runs else "points", dataset.status.values
+    with _quiet_points():
+        complaint = plan.culprit(status)
+    if complaint and status.all():
+        raise ValueError(complaint)
+    _warn_of_failures(status, unit, complaint)
     if "doubts" in dataset:
         _warn_of_doubts(dataset.doubts.values, unit)
     return dataset
@@ -116,10 +120,10 @@ def _quiet_points() -> Iterator[None]:
         yield
 
 
-def _warn_of_failures(status: np.ndarray, unit: str) -> None:
+def _warn_of_failures(status: np.ndarray, unit: str, complaint: str) -> None:
     if failed := np.count_nonzero(status):
         causes = " ".join(Status(code).message for code in np.unique(status) if code)
-        message = f"{failed} of {status.size} {unit} failed, and are NaN. {causes}"
+        message = f"{failed} of {status.size} {unit} failed, and are NaN. {complaint or causes}"
         warnings.warn(message, RuntimeWarning, stacklevel=3)
 
 

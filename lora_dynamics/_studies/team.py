@@ -14,7 +14,8 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax._src.distributed import global_state  # JAX exports no way to the store.
+
+from .._backend.private import coordinator
 
 _ROOT = "lora_dynamics"
 _BYTES_PER_MESSAGE = 2**21
@@ -29,7 +30,12 @@ class Team:
 
     def __init__(self) -> None:
         self.index, self.size = jax.process_index(), jax.process_count()
-        self._store: Any = global_state.client
+        self._store, _ = coordinator()
+        if self.size > 1 and self._store is None:
+            raise RuntimeError(
+                f"A sweep cannot be shared between processes on jax {jax.__version__}, "
+                "which has moved its key-value store. Use one process, or an older jax."
+            )
         self._home = f"{_ROOT}/{next(_calls)}"
 
     def exchange(self, topic: str, value: Any = None) -> list[Any]:
@@ -109,9 +115,9 @@ def teamwork() -> Iterator[Team]:
 @atexit.register
 def _take_leave() -> None:
     """A process that fails outside a sweep must not keep the others waiting in one."""
-    if global_state.client is not None:
-        index = global_state.process_id
-        global_state.client.key_value_set_bytes(
+    store, index = coordinator()
+    if store is not None:
+        store.key_value_set_bytes(
             f"{_ROOT}/ended/{index}",
             f"Process {index} has ended without making this call.".encode(),
         )

@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 import optax
@@ -15,9 +15,11 @@ from .._experiment.paths import put
 from .descent import LEARNING_RATE, Descent, best_of, interruptible, warn_of_doubts
 from .objectives import Objective
 
+Tuned = TypeVar("Tuned", bound=Model)
+
 
 @dataclass(frozen=True, repr=False)
-class Tuning:
+class Tuning(Generic[Tuned]):
     """What `tune` found.
 
     Attributes:
@@ -28,7 +30,7 @@ class Tuning:
         interrupted: Whether Ctrl-C ended it. A loop of tunings should then stop too.
     """
 
-    params: Any
+    params: Tuned
     value: float
     history: np.ndarray
     path: dict[str, np.ndarray]
@@ -50,7 +52,7 @@ class Tuning:
 
 
 def tune(
-    model: Model,
+    model: Tuned,
     names: Sequence[str],
     objective: Objective,
     *,
@@ -61,7 +63,7 @@ def tune(
     bounds: Mapping[str, tuple[float, float]] | None = None,
     progress: bool = True,
     **solve_options: Any,
-) -> Tuning:
+) -> Tuning[Tuned]:
     """Make `objective(solve(model))` small, by gradient descent on the parameters `names`.
 
     Each stays in its domain, and rates move by their logarithms. After a step into

@@ -10,12 +10,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from .._experiment.entries import Entry
-from .._experiment.experiment import Experiment, Model, initial_state
+from .._activations.activation import Activation
+from .._component import Component
+from .._experiment.audit import behaviour
+from .._experiment.experiment import Experiment, Model
 from .._experiment.function import Function
 from .._experiment.paths import put
 from .._experiment.schedule import Schedule
-from .._integrals.activation import Activation
+from .._experiment.trees import kind_of
 from .._state.order_parameters import OrderParameters
 from .._storage.encoding import encode
 from .._tracing.flatten import calls_back
@@ -44,6 +46,8 @@ class UsersCode:
             parts = {"function": function, "breakpoints": value.breakpoints}
         elif isinstance(value, Activation):
             parts = _numbers_of(value) | self._activation(value)
+        elif isinstance(value, Component):
+            parts = self._component(value)
         else:
             parts = _inherited_fields(value) | self._subclass(value)
         return {"type": "code", **encode(parts, foreign=self)}
@@ -71,14 +75,29 @@ class UsersCode:
                     parts.setdefault(name, []).append(self._name(*call))
         return parts
 
+    def _component(self, component: Component) -> dict[str, Any]:
+        fields = {
+            x.name: getattr(component, x.name) for x in dataclasses.fields(component)
+        }
+        # A function that it holds shows in what it computes.
+        fields = {
+            name: x
+            for name, x in fields.items()
+            if isinstance(x, Component) or not callable(x)
+        }
+        outlines = {
+            kind_of(x): x for x in (each.outline() for each in self.experiments)
+        }
+        code = [
+            _traced(behaviour, [component, x], slopes=True) for x in outlines.values()
+        ]
+        own = {"code": code, "trained": getattr(component, "trained", None)}
+        return fields | {f"its {name}": value for name, value in own.items()}
+
     def _subclass(self, value: Any) -> dict[str, Any]:
         """What a subclass of one of the library's records may have overridden."""
         if isinstance(value, Schedule):
             return {"at": self._name(value.at, _array(), _array())}
-        if isinstance(value, Entry):
-            starts = (each.start for each in self.experiments)
-            states = (jax.eval_shape(initial_state, start)[0] for start in starts)
-            return {"change": [self._name(value.change, state) for state in states]}
         if isinstance(value, Model):
             point = {
                 name: _array(*self.grid.axes[name].shape[1:]) for name in self.grid.real
@@ -87,7 +106,9 @@ class UsersCode:
             return {
                 "experiment": [self._name(make, point) or _UNKNOWABLE for make in made],
                 "experiments": [
-                    Experiment(each.start, each.stages, each.activation)
+                    Experiment(
+                        *(getattr(each, x.name) for x in dataclasses.fields(Experiment))
+                    )
                     for each in self.experiments
                 ],
             }

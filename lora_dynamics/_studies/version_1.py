@@ -7,7 +7,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from .._experiment.entries import NewAdapter
+from .._entries.renewal import NewAdapter
 from .._experiment.experiment import Experiment
 from .._experiment.paths import put
 from .._experiment.rounding import as_typed

@@ -8,9 +8,9 @@ import numpy as np
 from matplotlib.axes import Axes
 
 from .. import _checks as checks
-from .._solution.result import ERROR_FLOOR, task_name
-from .._solution.simulation import Simulation
-from .._solution.solution import Solution
+from .._results.result import ERROR_FLOOR, task_name
+from .._results.simulation import Simulation
+from .._results.solution import Solution
 from . import _style as style
 
 Result = Solution | Simulation

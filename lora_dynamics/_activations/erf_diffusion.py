@@ -1,0 +1,103 @@
+"""Σ_ab c_a c_b I4(i, j, a, b) for erf: most of the cost of a solve.
+
+The factor g'(u_i) g'(u_j) is a Gaussian. It turns the covariance C of the other fields
+into C − xxᵀ − yyᵀ, so each pair i ≤ j costs one arcsine for each a ≤ b. The pairs lie
+along the last axis of every array here, which is the one that XLA vectorises.
+"""
+
+from math import ceil, pi
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.lax import rsqrt
+from jaxtyping import Array, Float
+
+from .._backend import in_all_lanes, unfused
+from .arcsine import SMALL, arcsine, arcsine_with_cosine, small_arcsine
+from .symmetric import diagonal, entries, folded, products, row_sums, square, triangle
+
+_LANES = 4
+_ARCSINES_PER_BLOCK = 2**20
+
+
+def erf_diffusion(
+    C: Float[Array, "n n"], c: Float[Array, " n"], noise: Array, K: int
+) -> Float[Array, "K K"]:
+    def block(pairs: Array) -> Array:
+        i, j = pairs
+        # Products with columns of the identity select faster than indexing does.
+        e_i, e_j = (
+            jnp.asarray(np.arange(K)[:, None] == k[None], C.dtype) for k in pairs
+        )
+        d = 1 + diagonal(C)[:K]
+        d_i, d_j, C_ij = d @ e_i, d @ e_j, entries(C, i, j)
+        r_i, r_ij = rsqrt(d_i), rsqrt(d_i * d_j - C_ij**2)
+        x = C[:, :K] @ (e_i * r_i[None])
+        y = C[:, :K] @ ((e_j * d_i[None] - e_i * C_ij[None]) * (r_i * r_ij)[None])
+        return 2 / pi * r_ij * (2 / pi * _arcsine_sum(C, c, x, y) + noise**2)
+
+    blocks = _blocks_of_pairs(K, most=2 * _ARCSINES_PER_BLOCK // C.size)
+    if len(blocks) == 1:
+        return square(block(blocks[0]), K)
+    return square(jax.lax.map(jax.checkpoint(block), blocks).ravel(), K)  # pyright: ignore[reportPrivateImportUsage]
+
+
+@jax.custom_jvp
+def _arcsine_sum(
+    C: Float[Array, "n n"],
+    c: Float[Array, " n"],
+    x: Float[Array, "n pairs"],
+    y: Float[Array, "n pairs"],
+) -> Float[Array, " pairs"]:
+    """Σ_ab c_a c_b asin ρ_ab, where ρ_ab = s_a s_b (C_ab − x_a x_b − y_a y_b)."""
+    angle = jax.lax.cond(
+        # |ρ_ab| is at most the larger of C_aa/(1 + C_aa) and C_bb/(1 + C_bb).
+        in_all_lanes(diagonal(C) <= SMALL / (1 - SMALL)),
+        lambda *parts: small_arcsine(_correlations(*parts)),
+        lambda *parts: arcsine(_correlations(*parts)),
+        *_parts(C, x, y),
+    )
+    return folded(jnp.outer(c, c)) @ angle
+
+
+@_arcsine_sum.defjvp
+def _arcsine_sum_jvp(
+    primals: tuple[Array, ...], tangents: tuple[Array, ...]
+) -> tuple[Array, Array]:
+    """Sums over b first. Left to JAX, reverse mode would scatter every arcsine."""
+    (C, c, x, y), (dC, dc, dx, dy) = primals, tangents
+    *_, s = parts = _parts(C, x, y)
+    cosine = unfused(lambda: jnp.sqrt(1 - _correlations(*parts) ** 2))()
+    angle = unfused(lambda: arcsine_with_cosine(_correlations(*parts), cosine))()
+    slope = unfused(lambda: products(s) / cosine)()
+
+    column, weights = c[:, None], jnp.outer(c, c)
+    X, Y = (row_sums(slope, (column * z)[:, None]) for z in (x, y))
+    Z = row_sums(slope, (column * C)[..., None])
+    through_s = column * s * s * (Z - x * X - y * Y)
+    by_x, by_y = column * X - through_s * x, column * Y - through_s * y
+    return folded(weights) @ angle, (
+        folded(jnp.outer(dc, c) + jnp.outer(c, dc)) @ angle
+        + folded(weights * dC) @ slope
+        - diagonal(dC) @ through_s
+        - 2 * jnp.sum(by_x * dx + by_y * dy, axis=0)
+    )
+
+
+def _parts(C: Array, x: Array, y: Array) -> tuple[Array, ...]:
+    s = unfused(lambda: rsqrt(1 + diagonal(C)[:, None] - x * x - y * y))()
+    return triangle(C), x, y, s
+
+
+def _correlations(C: Array, x: Array, y: Array, s: Array) -> Float[Array, "a≤b pairs"]:
+    return products(s) * (C[:, None] - products(x) - products(y))
+
+
+def _blocks_of_pairs(K: int, most: int) -> np.ndarray:
+    """The pairs i ≤ j as [block, 2, pair]: about `most` in each, padded with zeros."""
+    pairs = np.array(np.triu_indices(K), np.int32)
+    blocks = ceil(pairs.shape[1] / most)
+    size = _LANES * ceil(pairs.shape[1] / blocks / _LANES)
+    padded = np.pad(pairs, [(0, 0), (0, blocks * size - pairs.shape[1])])
+    return padded.reshape(2, blocks, size).swapaxes(0, 1)

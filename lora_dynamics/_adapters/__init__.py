@@ -1,0 +1,1 @@
+"""How the student's rows are made from the trained ones."""

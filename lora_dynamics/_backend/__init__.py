@@ -1,0 +1,29 @@
+"""Integrating an ODE and differentiating it. Nothing here knows of networks.
+
+There are two back ends, with the same numbers. `fast/` leans on private parts of JAX, XLA
+and diffrax, which `private.py` alone reaches. `plain.py` needs none of them.
+"""
+
+from .controller import piece_at
+from .failure import nan_unless
+from .fast.calls import unfused
+from .fast.one_kernel import one_kernel
+from .fast.one_number import forward_in_one_number
+from .integrate import integrate, varies
+from .lanes import in_all_lanes, of_all_lanes
+from .problem import Accuracy, Problem, System
+
+__all__ = [
+    "Accuracy",
+    "Problem",
+    "System",
+    "forward_in_one_number",
+    "in_all_lanes",
+    "integrate",
+    "nan_unless",
+    "of_all_lanes",
+    "one_kernel",
+    "piece_at",
+    "unfused",
+    "varies",
+]

@@ -1,0 +1,98 @@
+"""The choice of steps: by the error, below a bound, and landing on each knot."""
+
+from collections.abc import Callable
+from typing import Any
+
+import diffrax
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int
+
+# It is given one number, the error as a multiple of what is allowed.
+_BY_ERROR = diffrax.PIDController(0, 1, pcoeff=0.2, icoeff=0.5, norm=jnp.abs)
+
+
+class Controller(diffrax.AbstractStepSizeController):
+    """At a knot the vector field may jump, so the next step is a few roundings long.
+
+    It carries the solver across, where no error can be judged, and leaves it with the
+    slope from the far side. The steps thus stay a plain chain, which can be taped.
+    """
+
+    judge: Callable[[Array, Array, Array], Array] = eqx.field(static=True)
+    longest: Callable[[Array, Array, Array], Array] = eqx.field(static=True)
+    knots: Float[Array, " edge"] | None
+    stop: Float[Array, " flags"]
+    valid: Bool[Array, ""]
+
+    def wrap(self, direction: Any) -> "Controller":
+        return self
+
+    def init(  # pyright: ignore[reportIncompatibleMethodOverride]
+        self, terms: Any, t0: Any, t1: Any, y0: Any, dt0: Any, args: Any, *rest: Any
+    ) -> tuple[Array, Any]:
+        wanted = self.longest(t0, y0, args) / 8
+        _, memory = _BY_ERROR.init(terms, t0, t1, y0, wanted, args, *rest)
+        return self._end(t0, wanted), (memory, wanted, jnp.zeros((), "int32"))
+
+    def adapt_step_size(  # pyright: ignore[reportIncompatibleMethodOverride]
+        self, t0: Any, t1: Any, y0: Any, y1: Any, args: Any, *rest: Any
+    ) -> tuple:
+        error, order, (memory, wanted, steps) = rest
+        error, zero = self.judge(*jax.lax.stop_gradient((y0, y1, error))), 0 * t0
+        keep, _, proposed, _, learnt, result = _BY_ERROR.adapt_step_size(
+            zero, t1 - t0, zero, zero, args, error, order, memory
+        )
+        # It was shown the step as from 0, since a short one would be lost in rounding.
+        proposed -= jnp.where(keep, t1 - t0, 0)
+        if self.knots is not None:
+            keep |= self._on_knot(t0) & jnp.isfinite(y1 @ y1)
+            # A step that a knot cut short says nothing of how long the next may be.
+            cut = keep & (t1 < t0 + wanted)
+            learnt, proposed = jax.tree.map(
+                lambda *x: jnp.where(cut, *x), (memory, wanted), (learnt, proposed)
+            )
+        now, y = jnp.where(keep, t1, t0), jnp.where(keep, y1, y0)
+        wanted = jnp.minimum(proposed, self.longest(now, y, args))
+        # Where the field is NaN, no step is short enough.
+        stuck = ~jnp.isfinite(error) & (t1 - t0 < 25 * _crossing(t0)) & ~keep
+        stopped = stop_requested(self.stop, steps) | ~self.valid | stuck
+        result = diffrax.RESULTS.where(stopped, diffrax.RESULTS.dt_min_reached, result)
+        state = learnt, wanted, steps + 1
+        return keep, now, self._end(now, wanted), False, state, result
+
+    def _next_knot(self, time: Array) -> Array:
+        assert self.knots is not None
+        return jax.lax.dynamic_index_in_dim(
+            self.knots, piece_at(self.knots, time) + 1, keepdims=False
+        )
+
+    def _on_knot(self, time: Array) -> Array:
+        return time >= self._next_knot(time)
+
+    def _end(self, time: Array, wanted: Array) -> Array:
+        if self.knots is None:
+            return time + wanted
+        knot = self._next_knot(time)
+        across = knot + _crossing(time)
+        return jnp.where(time >= knot, across, jnp.minimum(time + wanted, knot))
+
+
+def piece_at(knots: Float[Array, " edge"], time: Array) -> Int[Array, ""]:
+    """The last knot that has been crossed, by bisection."""
+    piece, time = jnp.zeros((), "int32"), time - _crossing(time) / 2
+    for power in reversed(range((len(knots) - 2).bit_length())):
+        further = jnp.minimum(piece + 2**power, len(knots) - 2)
+        knot = jax.lax.dynamic_index_in_dim(knots, further, keepdims=False)
+        piece = jnp.where(knot < time, further, piece)
+    return piece
+
+
+def stop_requested(flags: Float[Array, " flags"], turn: Array) -> Array:
+    """Whether a `Stop` was requested, as seen at this turn of a loop."""
+    return jax.lax.dynamic_index_in_dim(flags, turn % len(flags), keepdims=False) > 0
+
+
+def _crossing(time: Array) -> float:
+    return 4 * float(jnp.finfo(time.dtype).eps)

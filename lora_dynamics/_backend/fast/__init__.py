@@ -1,0 +1,1 @@
+"""The fast back end: a taped adjoint, and single kernels on the CPU."""

@@ -1,0 +1,95 @@
+"""A block of Runge-Kutta steps of known sizes, and its transpose.
+
+The terms of a step are its state and six slopes. Its seventh slope is the first of the
+next step, so a block ends with a step of size zero, which has only that one.
+"""
+
+from functools import cache, partial
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Float, Int
+
+from .. import private
+from ..problem import Field
+
+SLOPES = 6
+TERMS = 1 + SLOPES
+
+
+@cache
+def _tableau() -> tuple[np.ndarray, np.ndarray]:
+    """Row r gives the state at which slope r is taken, and the last the next state."""
+    rows = [], *private.tableau.a_lower
+    weights = [np.pad(row, (1, SLOPES - len(row))) for row in rows]
+    return np.append(0, private.tableau.c), np.array(weights)
+
+
+class Steps(NamedTuple):
+    starts: Float[Array, " step"]
+    sizes: Float[Array, " step"]
+    used: Int[Array, ""]
+    """How many are in use, without the one of size zero."""
+
+    def slopes(self, step: Array) -> Array:
+        return jnp.where(step < self.used, SLOPES, 1)
+
+    def node(self, step: Array, row: Array | int) -> tuple[Array, Array]:
+        """A time within a step, and the weights of its terms in the state then."""
+        size, (nodes, table) = self.sizes[step], _tableau()
+        time = self.starts[step] + size * jnp.asarray(nodes, float)[row]
+        weights = size * jnp.asarray(table, float)[row]
+        return time, jnp.where(np.arange(TERMS) == 0, 1, weights)
+
+
+def forwards(
+    field: Field, steps: Steps, y: Array, args: Array
+) -> tuple[Float[Array, " y"], Float[Array, "step term y"]]:
+    """The last state, and the terms of every step."""
+
+    def advance(step: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
+        def add_slope(row: Array, own: Array) -> Array:
+            time, weights = steps.node(step, row)
+            return _put(own, 1 + row, field(time, weights @ own, args))
+
+        y, terms = carry
+        own = jnp.pad(y[None], [(0, SLOPES), (0, 0)])
+        own = lax.fori_loop(0, steps.slopes(step), add_slope, own)
+        return steps.node(step, SLOPES)[1] @ own, _put(terms, step, own)
+
+    terms = jnp.zeros((len(steps.sizes), TERMS, len(y)))
+    return lax.fori_loop(0, steps.used + 1, advance, (y, terms))
+
+
+def backwards(
+    field: Field, steps: Steps, terms: Array, args: Array, by_y: Array, by_terms: Array
+) -> tuple[Float[Array, " y"], Float[Array, " args"]]:
+    """The gradient in the first state and `args`, from that in the results of `forwards`.
+
+    JAX would need loops of a fixed length for this, which waste the end of each stage.
+    """
+
+    def retreat(done: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
+        step = steps.used - done
+        own, slopes = terms[step], steps.slopes(step)
+
+        def undo_slope(done: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
+            (by_own, by_args), row = carry, slopes - 1 - done
+            time, weights = steps.node(step, row)
+            _, back = jax.vjp(partial(field, time), weights @ own, args)
+            by_state, more = back(by_own[1 + row])
+            return by_own + jnp.outer(weights, by_state), by_args + more
+
+        by_y, by_args = carry
+        by_own = by_terms[step] + jnp.outer(steps.node(step, SLOPES)[1], by_y)
+        by_own, by_args = lax.fori_loop(0, slopes, undo_slope, (by_own, by_args))
+        return by_own[0], by_args
+
+    return lax.fori_loop(0, steps.used + 1, retreat, (by_y, jnp.zeros_like(args)))
+
+
+def _put(array: Array, index: Array, value: Array) -> Array:
+    return lax.dynamic_update_index_in_dim(array, value, index, 0)

@@ -1,0 +1,151 @@
+"""The derivative of a finished solve, found by taking its accepted steps again.
+
+diffrax's adjoints each serve one mode, and its reverse mode costs about twice as much
+to compile and to run. Here the steps are known, and are visited block by block, forwards
+or backwards. A saved state is a weighted sum over a window of a block's terms.
+"""
+
+from functools import partial
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float, Int
+
+from .. import private
+from ..controller import stop_requested
+from ..problem import Field, Problem
+from .one_kernel import one_kernel
+from .steps import TERMS, Steps, backwards, forwards
+
+STEPS_PER_BLOCK = 64
+
+# The terms of one step, and the first two of the next.
+_WINDOW = TERMS + 2
+
+
+class Tape(NamedTuple):
+    times: Float[Array, " step"]
+    """The start of each accepted step; infinite after the end of the last."""
+    states: Float[Array, "block y"]
+    """The state at the start of each block."""
+    steps: Float[Array, ""]
+    """How many steps to take again."""
+
+
+class _Block(NamedTuple):
+    y: Float[Array, " y"]
+    steps: Steps
+    times: tuple[Array, Array]
+    """The range of the save times that lie in this block."""
+    rows: Int[Array, " time"]
+    """Where the window of each begins."""
+
+    def window(self, terms: Float[Array, "step term y"], time: Array) -> Array:
+        rows = lax.collapse(terms, 0, 2)
+        return lax.dynamic_slice_in_dim(rows, self.rows[time], _WINDOW)
+
+
+def push(
+    field: Field, problem: Problem, tape: Tape, change: Problem, stop: Array
+) -> Array:
+    """The change in the saved states that a change in the problem makes."""
+    places = _places(tape, problem.times)
+    weights = jax.jvp(
+        partial(_weights, tape, places), (problem.times,), (change.times,)
+    )
+
+    @one_kernel
+    def advance(block: _Block, args: tuple, weights: tuple, carry: tuple) -> tuple:
+        dy, saved = carry
+        run = partial(forwards, field, block.steps)
+        (_, terms), (dy, dterms) = jax.jvp(run, (block.y, args[0]), (dy, args[1]))
+
+        def add(time: Array, saved: Array) -> Array:
+            w, dw = (each[time] for each in weights)
+            change = w @ block.window(dterms, time) + dw @ block.window(terms, time)
+            return _add_at(saved, time, change[None])
+
+        return dy, lax.fori_loop(*block.times, add, saved)
+
+    def visit(index: Array, carry: tuple) -> tuple:
+        args = problem.args, change.args
+        return advance(_block(tape, places, index, stop), args, weights, carry)
+
+    zeros = jnp.zeros((len(problem.times), len(problem.y0)))
+    return lax.fori_loop(0, _count_blocks(tape), visit, (change.y0, zeros))[1]
+
+
+def pull(
+    field: Field, problem: Problem, tape: Tape, cotangent: Array, stop: Array
+) -> Problem:
+    """The gradient of the saved states, summed with `cotangent`."""
+    places, blocks = _places(tape, problem.times), _count_blocks(tape)
+    weights, to_times = jax.vjp(partial(_weights, tape, places), problem.times)
+
+    @one_kernel
+    def retreat(block: _Block, fixed: tuple, carry: tuple) -> tuple:
+        (args, weights, cotangent), (by_y, by_weights, by_args) = fixed, carry
+        _, terms = forwards(field, block.steps, block.y, args)
+
+        def add(time: Array, sums: tuple) -> tuple:
+            by_window = jnp.outer(weights[time], cotangent[time])
+            by_weight = block.window(terms, time) @ cotangent[time]
+            return (
+                _add_at(sums[0], block.rows[time], by_window),
+                _add_at(sums[1], time, by_weight[None]),
+            )
+
+        sums = jnp.zeros_like(lax.collapse(terms, 0, 2)), by_weights
+        by_rows, by_weights = lax.fori_loop(*block.times, add, sums)
+        by_terms = by_rows.reshape(terms.shape)
+        by_y, more = backwards(field, block.steps, terms, args, by_y, by_terms)
+        return by_y, by_weights, by_args + more
+
+    def visit(done: Array, carry: tuple) -> tuple:
+        fixed = problem.args, weights, cotangent
+        return retreat(_block(tape, places, blocks - 1 - done, stop), fixed, carry)
+
+    zeros = jax.tree.map(jnp.zeros_like, (problem.y0, weights, problem.args))
+    by_y, by_weights, by_args = lax.fori_loop(0, blocks, visit, zeros)
+    return Problem(by_y, to_times(by_weights)[0], by_args)
+
+
+def _count_blocks(tape: Tape) -> Array:
+    return -(-tape.steps.astype(int) // STEPS_PER_BLOCK)
+
+
+def _block(
+    tape: Tape, places: Int[Array, " time"], index: Array, stop: Array
+) -> _Block:
+    first, own = index * STEPS_PER_BLOCK, jnp.arange(STEPS_PER_BLOCK + 1)
+    count = jnp.minimum(tape.steps.astype(int) - first, STEPS_PER_BLOCK)
+    count = jnp.where(stop_requested(stop, index), 0, count)
+    starts, ends = (tape.times[first + jnp.minimum(own + x, count)] for x in (0, 1))
+    times = jnp.sum(places < first), jnp.sum(places < first + count)
+    steps = Steps(starts, ends - starts, count)
+    return _Block(tape.states[index], steps, times, TERMS * (places - first))
+
+
+def _places(tape: Tape, times: Array) -> Int[Array, " time"]:
+    """The step in which each time lies."""
+    places = jnp.searchsorted(tape.times, times, side="right").astype(int) - 1
+    return jnp.maximum(jnp.minimum(places, tape.steps.astype(int) - 1), 0)
+
+
+def _weights(tape: Tape, places: Array, times: Array) -> Float[Array, "time window"]:
+    def interpolate(step: Array, t: Array) -> Array:
+        t0, t1 = jnp.minimum(tape.times[step + jnp.arange(2)], 1)
+        terms = jnp.eye(_WINDOW)
+        slopes = (t1 - t0) * jnp.concatenate([terms[1:TERMS], terms[-1:]])
+        curve = private.interpolation_cls(t0=t0, t1=t1, y0=terms[0], y1=None, k=slopes)
+        return curve.evaluate(t)
+
+    return jax.vmap(interpolate)(places, times)
+
+
+def _add_at(array: Array, first: Array, rows: Array) -> Array:
+    """`array.at[first : first + len(rows)].add(rows)`, for a traced `first`."""
+    total = lax.dynamic_slice_in_dim(array, first, len(rows)) + rows
+    return lax.dynamic_update_slice_in_dim(array, total, first, 0)

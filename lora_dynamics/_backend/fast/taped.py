@@ -1,0 +1,60 @@
+"""A solve that records its steps, and derivatives that go through them again."""
+
+from collections.abc import Callable
+from functools import partial
+
+import diffrax
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from ..._status import Status
+from ..problem import Accuracy, Outcome, Problem, System
+from ..stepping import as_float, step_through
+from . import tape as tapes
+from .one_kernel import one_kernel
+from .tape import STEPS_PER_BLOCK, Tape
+from .two_way import two_way
+from .unchecked import unchecked
+
+
+def solver(system: System) -> Callable[[tuple], Outcome]:
+    def run(inputs: tuple, taped: bool) -> tuple[Outcome, Tape | None]:
+        return one_kernel(unchecked(partial(_solve, system, taped=taped)))(*inputs)
+
+    def push(inputs: tuple, tape: Tape, change: tuple) -> Outcome:
+        saved = tapes.push(system.field, inputs[0], tape, change[0], inputs[1].stop)
+        return Outcome(saved, jnp.zeros(()), jnp.zeros(()))
+
+    def pull(inputs: tuple, tape: Tape, weights: Outcome) -> tuple:
+        problem, accuracy, *_ = inputs
+        gradient = tapes.pull(system.field, problem, tape, weights.saved, accuracy.stop)
+        # A failed solve has no steps to go through, and must still pass on a NaN weight.
+        taint = 0 * jnp.sum(weights.saved)
+        gradient = jax.tree.map(lambda leaf: leaf + taint, gradient)
+        return gradient, *jax.tree.map(jnp.zeros_like, inputs[1:])
+
+    return two_way(run, push, pull)
+
+
+def _solve(
+    system: System,
+    problem: Problem,
+    accuracy: Accuracy,
+    varied: Array,
+    knots: Array | None,
+    taped: bool,
+) -> tuple[Outcome, Tape | None]:
+    saves = [
+        diffrax.SubSaveAt(t0=True, steps=True, fn=lambda t, y, args: None),
+        diffrax.SubSaveAt(t0=True, steps=STEPS_PER_BLOCK),
+    ]
+    settings = accuracy, taped & (varied > 0), knots, diffrax.ForwardMode()
+    outcome, solution = step_through(system, problem, *settings, saves * taped)
+    if not taped:
+        return outcome, None
+    assert solution.ys is not None
+    assert solution.ts is not None
+    wanted = (outcome.status == int(Status.OK)) & (varied > 0)
+    steps = jnp.where(wanted, solution.stats["num_accepted_steps"], 0)
+    return outcome, Tape(solution.ts[1], solution.ys[2], as_float(steps))

@@ -1,0 +1,1 @@
+"""What can happen to the student when a stage begins."""

@@ -1,0 +1,96 @@
+"""Users' components, checked before they run and known by what they compute."""
+
+import functools
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from .._adapters.adapter import Adapter
+from .._backend import private
+from .._component import Component, require_engine, users_components
+from .._entries.entry import Entry, effect_of
+from .._penalties.penalties import anchored, terms_of
+from .._penalties.penalty import Penalty
+from .._state.order_parameters import OrderParameters, adapted
+from .._tracing.program import digest, trace
+from .experiment import Experiment
+from .trees import kind_of, pick, stack
+
+_last_seen: dict[Hashable, str] = {}
+
+
+def audit(experiment: Experiment, engine: str) -> None:
+    """Raise if `engine` cannot run a component, or if one returns a wrong shape."""
+    require_engine(experiment, engine)
+    own = {kind_of(each): each for each in users_components(experiment)}
+    outline = experiment.outline() if own else None
+    for kind, component in own.items():
+        leaves, structure = jax.tree.flatten((component, outline))
+        blanks = [
+            jax.ShapeDtypeStruct(np.shape(x), jnp.result_type(float)) for x in leaves
+        ]
+        code = digest(*trace(_flat(behaviour, structure), *blanks))
+        key = kind, kind_of(outline), jnp.result_type(float)
+        if _last_seen.get(key) == code:
+            continue
+        if key in _last_seen:
+            # It reads something that has changed, and JAX knows it only by its class.
+            jax.clear_caches()
+        if isinstance(component, Adapter):
+            _require_a_network(component, outline)  # pyright: ignore[reportArgumentType]
+        _last_seen[key] = code
+
+
+def behaviour(component: Component, state: OrderParameters) -> Any:
+    """All that the engines ask of `component`."""
+    teachers = jnp.eye(state.v.size)
+    if isinstance(component, Entry):
+        return effect_of(component, state, teachers)
+    if isinstance(component, Penalty):
+        (term,) = pick(
+            terms_of([(jnp.ones(1), stack([component]))], state, teachers), 0
+        )
+        state = anchored([term], state)
+        return state.gram, term.value(state), term.stiffness(state)
+    assert isinstance(component, Adapter)
+    columns = state.layout.size + 1  # As many as there are of nothing else.
+    rows = jnp.eye(state.layout.size, columns)
+    state = state.replace(adapter=component)
+    rows = adapted(state, rows[state.layout.J], rows[state.layout.A])
+    return rows, component.plastic(state.rank), len(component.trained)
+
+
+def _flat(function: Callable[..., Any], structure: Any) -> Callable[..., Any]:
+    return lambda *leaves: function(*jax.tree.unflatten(structure, leaves))
+
+
+def _require_a_network(adapter: Adapter, outline: OrderParameters) -> None:
+    """The theory holds only for rows that are linear in W and blind to the teachers."""
+    layout, draw = outline.layout, np.random.default_rng(0)
+    with private.outside_any_trace():
+        state = outline.replace(adapter=adapter)
+        state = jax.tree.map(lambda x: draw.uniform(0.5, 1, np.shape(x)), state)
+        W, other = draw.normal(size=(2, layout.size, layout.size + 1))
+        other[layout.own] = W[layout.own]
+
+        @jax.jit
+        def trials(state: OrderParameters, W: Any, other: Any) -> Any:
+            state, J, A = state.replace(gram=W @ W.T), W[layout.J], W[layout.A]
+            taught = state.replace(gram=other @ other.T, v=2 * state.v)
+            return adapted(state, J, A), state.student @ W, adapted(taught, J, A)
+
+        rows, linear, taught = jax.device_get(trials(state, W, other))
+    same = functools.partial(np.allclose, rows, rtol=1e-3, atol=1e-3, equal_nan=True)
+    if not same(linear):
+        raise ValueError(
+            f"{type(adapter).__name__} must return linear combinations of the rows of J "
+            "and A. Take norms and other coefficients from the state, not from J or A."
+        )
+    if not same(taught):
+        raise ValueError(
+            f"{type(adapter).__name__} must not depend on the teachers, which no student "
+            "can see."
+        )

@@ -1,0 +1,1 @@
+"""The theory: the ODEs of the order parameters, and `solve`."""

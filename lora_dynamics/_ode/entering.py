@@ -1,0 +1,67 @@
+"""What the entries of a stage do to the order parameters."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from .._entries.entry import Entry, effect_of
+from .._experiment.timetable import Timetable
+from .._state.bartlett import gaussian_rows, normals, normals_needed
+from .._state.draw import seed_key
+from .._state.order_parameters import OrderParameters, mix_rows
+
+
+class Chance(NamedTuple):
+    """What decides the overlaps of new rows, unless their entry says otherwise."""
+
+    N: Array
+    seed: Array
+    first_stage: int
+    """The place in the experiment of the timetable's first stage."""
+
+
+def enter(
+    state: OrderParameters, timetable: Timetable, stage: Array, chance: Chance
+) -> OrderParameters:
+    def apply(carry: tuple[OrderParameters, Array], entry: Entry) -> tuple:
+        state, place = carry
+        mix, fresh, updates, drawn = effect_of(entry, state, timetable.teachers)
+        rows = state.layout
+        if mix is not None:
+            state = mix_rows(state, rows.own, mix, of=slice(None))
+        if fresh is not None:
+            J, A = fresh[rows.J], fresh[rows.A]
+            if drawn is not None:
+                N, seed, first = chance._replace(**drawn)
+                key = jax.random.fold_in(seed_key(seed), first + stage)
+                state = _with_drawn_A(state, A, jax.random.fold_in(key, place), N)
+            variances = rows.per_row(J, A * (drawn is None)) ** 2
+            state = state.replace(gram=state.gram + jnp.diag(variances))
+        return state.replace(**updates), place + 1
+
+    return timetable.enter(stage, (state, jnp.zeros((), "uint32")), apply)[0]
+
+
+def _with_drawn_A(
+    state: OrderParameters, lengths: Array, key: Array, N: Array
+) -> OrderParameters:
+    """A gains rows of these `lengths`, in random directions."""
+    G, rank, A = state.gram, state.rank, state.layout.A
+    # With the teachers first, the overlaps with them do not depend on J.
+    others = np.r_[state.layout.teachers, state.layout.own]
+    rows = gaussian_rows(
+        normals(key, normals_needed(rank, len(others))), rank, len(others), N
+    )
+    rows *= (lengths / jnp.linalg.norm(rows, axis=1))[:, None]
+
+    # The rows may depend on each other, and the solver's error may be all that parts them.
+    known = G[np.ix_(others, others)]
+    padding = 1e-3 * jnp.diag(known) + 1e-7 * (1 + jnp.trace(known))
+    factor = jnp.linalg.cholesky(known + jnp.diag(padding))
+    basis = jax.scipy.linalg.solve_triangular(factor, G[others], lower=True)
+
+    half = jnp.zeros_like(G).at[A].set(rows[:, : len(others)] @ basis)
+    return state.replace(gram=(G + half + half.T).at[A, A].add(rows @ rows.T))

@@ -1,0 +1,250 @@
+"""Solving an experiment: validate, integrate, measure."""
+
+import warnings
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from .. import _checks as checks
+from .._activations.named import activation_of, checked_activation
+from .._backend import Accuracy, forward_in_one_number, nan_unless, one_kernel, varies
+from .._component import components_in
+from .._experiment.audit import audit
+from .._experiment.experiment import Experiment, Model, initial_state
+from .._experiment.function import has_functions
+from .._experiment.lora import LoRAParams
+from .._experiment.rule import lessons
+from .._experiment.times import (
+    Clock,
+    Times,
+    checked_times,
+    clock_of,
+    count_times,
+    counted,
+    stage_ends,
+)
+from .._experiment.timetable import timetable_of
+from .._experiment.trees import pick
+from .._interrupt import stoppable
+from .._results.doubts import combined, idle_adapter, tiny_start, warn_of, warn_when_run
+from .._results.result import first_failure, measures
+from .._results.solution import Solution
+from .._returns import culprit
+from .._state.draw import Draw
+from .._state.order_parameters import OrderParameters, with_teachers
+from .._status import Status
+from .entering import Chance
+from .equations import error
+from .trajectory import Trajectory, follow, joined, shown
+
+MAX_STEPS = 2**16
+
+
+def solve(
+    experiment: Model,
+    *,
+    times: Any = None,
+    start: OrderParameters | None = None,
+    rtol: Any = None,
+    atol: Any = None,
+    max_steps: int = MAX_STEPS,
+) -> Solution:
+    """Integrate the order parameters through an `Experiment` or `LoRAParams`.
+
+    It works under `jit` and `vmap`, and has derivatives in both modes, to second order.
+    A solve that fails gives NaN and a `status`; outside `jit` it warns as well. One that
+    succeeds but may mislead keeps its numbers, sets `doubts` and warns. Outside `jit`, a
+    NaN from a component of your own is an error that names it.
+
+    Args:
+        experiment: What to solve.
+        times: Where to save, in order. By default τ = 0 and 100 times in each stage.
+        start: The state at τ = 0, in place of the experiment's own.
+        rtol, atol: The solver's tolerances: by default 1e-6 and 1e-12 in float64, and
+            1e-4 and 1e-8 in float32. Keep `atol` far below the initial overlaps.
+        max_steps: The most steps in one stage.
+    """
+    checks.require_type("experiment", experiment, Experiment, LoRAParams)
+    model = experiment
+    checked_activation(model.activation)  # pyright: ignore[reportAttributeAccessIssue]
+    with stoppable():
+        accuracy = checked_accuracy(rtol, atol, max_steps)
+        # Parameters alone need no more checks, and under jit their stages cost nothing.
+        plain = type(model) is LoRAParams and not components_in(model)
+        if not plain or start is not None or times is not None:
+            model = model.experiment(start)
+            audit(model, "ode")
+            times = checked_times(times, model)
+            require_room(model, times)
+            times = counted(times, model)
+        solution = solve_checked(model, times, accuracy)
+        if checks.is_traced(solution.status):
+            if has_functions(model):
+                warn_when_run(solution.doubts)
+            return solution
+        status = int(solution.status)
+        again = partial(solve_checked, model, times, accuracy)
+        if status != Status.OK and (complaint := culprit(model, again)):
+            raise ValueError(complaint)
+    if status != Status.OK:
+        model.experiment()  # Names a bad value that `jax.tree.map` has put in.
+        warnings.warn(solution.message, RuntimeWarning, stacklevel=2)
+    else:
+        warn_of(np.asarray(solution.doubts), stacklevel=2)
+    return solution
+
+
+def solve_lora(
+    params: LoRAParams,
+    *,
+    times: Any = None,
+    start: OrderParameters | None = None,
+    rtol: Any = None,
+    atol: Any = None,
+    max_steps: int = MAX_STEPS,
+) -> Solution:
+    """Solve the two-task problem. The keywords are those of `solve`.
+
+    A `start` brings its own teachers, so `similarity` and `v` then play no part.
+    """
+    checks.require_type("params", params, LoRAParams)
+    return solve(
+        params, times=times, start=start, rtol=rtol, atol=atol, max_steps=max_steps
+    )
+
+
+def checked_accuracy(rtol: Any, atol: Any, max_steps: int) -> Accuracy:
+    dtype = jnp.result_type(float)
+    if dtype == jnp.float64:
+        default_rtol, default_atol = 1e-6, 1e-12
+    else:
+        default_rtol, default_atol = 1e-4, 1e-8
+        warnings.warn(
+            "float64 is off, so the default tolerances are rtol=1e-4 and atol=1e-8. "
+            "Expect about three digits, and fewer from a tiny start.",
+            stacklevel=3,
+        )
+    finest = 10 * float(jnp.finfo(dtype).eps)
+    reachable = checks.Domain(f"from {finest:.1e} to 0.1 in {dtype}", finest, 0.1)
+    with stoppable() as stop:
+        flags: Any = stop.flags
+    return Accuracy(
+        checks.real("rtol", default_rtol if rtol is None else rtol, reachable),
+        checks.real("atol", default_atol if atol is None else atol, checks.POSITIVE),
+        checks.integer("max_steps", max_steps, 1, 2**24),
+        flags,
+    )
+
+
+def require_room(experiment: Experiment, times: Array | None) -> None:
+    start, count = experiment.start, count_times(times, experiment)
+    working_copies = 6
+    checks.require_memory(
+        working_copies * count * start.layout.size**2,
+        f"Saving K={start.K} at {count} times",
+        "Pass fewer times, or lower K.",
+    )
+
+
+# GPUs would otherwise round the products of float32 numbers to ten bits.
+_full_precision = partial(jax.default_matmul_precision, "highest")
+
+
+@jax.jit
+@forward_in_one_number
+def solve_checked(
+    model: Model,
+    times: Array | Times | None,
+    accuracy: Accuracy,
+    done: Trajectory | None = None,
+) -> Solution:
+    """Solve the stages that follow those in `done`, from `solve_first_stages`."""
+    experiment = model.experiment()
+    with _full_precision():
+        start, teachers = initial_state(experiment.start, experiment.first_adapter)
+        clock, state, first = clock_of(times, experiment), start, 0
+        if done is not None:
+            state, first = pick(done.ends, -1), len(done.reports.status)
+        rest = _follow(experiment, first, state, teachers, clock, times, accuracy)
+        trajectory = rest if done is None else joined(done, rest, clock.stage < first)
+        return measure(experiment, start, teachers, clock, trajectory, accuracy)
+
+
+def solve_first_stages(
+    experiment: Experiment, times: Array | None, accuracy: Accuracy
+) -> Trajectory:
+    """Solve `experiment` as the beginning of a longer one, to which `times` belong."""
+    with _full_precision():
+        if times is not None:
+            times = jnp.minimum(times, stage_ends(experiment.stages)[-1])
+        start, teachers = initial_state(experiment.start, experiment.first_adapter)
+        clock = clock_of(times, experiment)
+        return _follow(experiment, 0, start, teachers, clock, times, accuracy)
+
+
+def _follow(
+    experiment: Experiment,
+    first: int,
+    start: OrderParameters,
+    teachers: Array,
+    clock: Clock,
+    times: Array | Times | None,
+    accuracy: Accuracy,
+) -> Trajectory:
+    timetable = timetable_of(experiment.stages[first:], start, teachers)
+    # A gradient in β has no need to go back through the source stage.
+    own = jnp.stack([varies(stage) for stage in experiment.stages])
+    varied = jnp.cumsum(own)[first:] + varies(
+        (experiment.start, experiment.adapter, times)
+    )
+    g = activation_of(experiment.activation)
+    draw = experiment.start if isinstance(experiment.start, Draw) else None
+    N, seed = (1000.0, 0.0) if draw is None else (draw.N, draw.seed)
+    chance = Chance(jnp.asarray(N), jnp.asarray(seed), first)
+    return follow(start, timetable, clock, chance, g, accuracy, varied)
+
+
+def measure(
+    experiment: Experiment,
+    start: OrderParameters,
+    teachers: Array,
+    clock: Clock,
+    trajectory: Trajectory,
+    accuracy: Accuracy,
+) -> Solution:
+    """The solution that `trajectory`, which is in the teachers' basis, stands for."""
+    _, entered, ends, (status, steps, doubts) = trajectory
+    saved = shown(trajectory, clock)
+    g = activation_of(experiment.activation)
+
+    @jax.vmap
+    def errors(state: OrderParameters) -> Array:
+        on_task = partial(one_kernel(partial(error, g=g)), state)
+        return jax.vmap(on_task)(lessons(teachers, state.v))
+
+    count = len(clock.tau)
+    start = jax.tree.map(lambda x: x[None], start)
+    both = errors(jax.tree.map(lambda *x: jnp.concatenate(x), saved, ends, start))
+    saved = jax.vmap(lambda state: with_teachers(state, teachers))(saved)
+    values = measures(both[:count], both[count:-1], both[-1], experiment.stages, clock)
+
+    status = jnp.where(clock.valid, first_failure(status), int(Status.INVALID))
+    # An invalid teacher that no stage shows is seen only here.
+    unseen = (status == int(Status.OK)) & ~jnp.isfinite(both).all()
+    status = jnp.where(unseen, int(Status.INVALID), status)
+    entered, ends = jax.lax.stop_gradient((entered, ends))
+    doubts = combined(doubts) | idle_adapter(experiment.stages, ends)
+    ok = status == int(Status.OK)
+    doubts = jnp.where(ok, doubts, 0) | tiny_start(entered, ends, accuracy, ok)
+    return Solution(
+        **nan_unless(ok, vars(saved) | values),
+        tau=clock.tau,
+        stage_end=stage_ends(experiment.stages),
+        status=status,
+        doubts=doubts,
+        steps=steps.sum(),
+    )

@@ -1,0 +1,51 @@
+"""The result of a solve."""
+
+from jaxtyping import Array, Int
+
+from .. import _checks as checks
+from .._experiment.trees import pick
+from .._state.order_parameters import OrderParameters
+from .result import Result, table
+
+
+class Solution(Result):
+    """The solution of the ODEs: a pytree of arrays, time first.
+
+    Attributes:
+        tau: The save times.
+        error: The generalisation error [time, task], without the label noise.
+        forgetting, transfer: The rise in task A's error and the fall in task B's since
+            the switch; zero up to and at the switch.
+        log_forgetting, log_transfer: The same differences of log error.
+        Q, R, U, T, S, V, Phi, Xi, Gamma, Lambda: The blocks of `gram`.
+        Q_adapted, R_adapted, U_adapted: Q, R and U with the student's rows, J + γDA for
+            LoRA, in place of J.
+        D, h, beta: The adapter's D, the heads [time, task, K], and the strength in use.
+        adapter: The `Adapter`, each of whose fields has an axis of time.
+        stage_end, stage_error: When each stage ends, and the errors [stage, task] then.
+        forgetting_matrix: [stage, task]: how far each task's error, at the end of each
+            stage, has risen since the task was last trained; 0 before its first stage.
+        status, ok, message: How the solve ended. If it failed, all but the times is NaN.
+        doubts: Not 0 if it succeeded and may still mislead; `message` says why.
+        steps: The solver's steps, rejected ones included.
+    """
+
+    steps: Int[Array, "*batch"]
+
+    def state(self, index: int = -1) -> OrderParameters:
+        """The order parameters at `tau[index]`, from which another run can start."""
+        count = self.tau.shape[-1]
+        index = checks.integer("index", index, -count, count - 1)
+        return pick(self._states(), (slice(None),) * self.status.ndim + (index,))
+
+    def __repr__(self) -> str:
+        sizes = f"K={self.K}, M={self.M}, rank={self.rank}, {self.tau.shape[-1]} times"
+        if checks.is_traced(self):
+            return f"Solution({sizes}, traced)"
+        if self.status.ndim:
+            failed = int((~self.ok).sum())
+            return f"Solution({sizes}, batch {self.status.shape}, {failed} failed)"
+        if not self.ok:
+            return f"Solution({sizes})\n{self.message}"
+        doubts = f"\n{self.message}" if self.doubts else ""
+        return f"Solution({sizes}, {self.steps} steps)\n{table(self)}{doubts}"

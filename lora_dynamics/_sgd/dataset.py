@@ -1,0 +1,90 @@
+"""SGD on a user's arrays, in place of Gaussian inputs and a teacher."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from .. import _checks as checks
+from .._activations.activation import Activation
+from .._experiment.rule import Lesson
+from .dense import Dense
+from .engine import Weights
+from .network import answer, hidden_fields, runs_last
+from .randomness import Key, subkey
+
+_PARTS = "X_train", "y_train", "X_test", "y_test"
+_TESTS_AT_ONCE = 256
+
+
+class Dataset(Dense):
+    """One task. Each step draws one training example, with replacement."""
+
+    X_train: Float[Array, "train N"]
+    y_train: Float[Array, " train"]
+    X_test: Float[Array, "test N"]
+    y_test: Float[Array, " test"]
+
+    def inputs(self, key: Key, W: Array) -> Array:
+        return self.X_train[self._chosen(key)]
+
+    def labels(self, key: Key, fields: Array, lesson: Lesson, g: Activation) -> Array:
+        return self.y_train[self._chosen(key)]
+
+    def _chosen(self, key: Key) -> Array:
+        generator = jax.random.wrap_key_data(subkey(key, 0), impl="threefry2x32")
+        return jax.random.randint(generator, (self.block,), 0, len(self.y_train))
+
+
+@jax.jit
+def held_out_error(
+    weights: Weights, task: int, data: Dataset, g: Activation
+) -> Float[Array, " runs"]:
+    """½⟨Δ²⟩ over the test set."""
+    state = runs_last(weights.overlaps(data.N))
+
+    def loss(example: tuple[Array, Array]) -> Array:
+        x, y = example
+        u = hidden_fields(state, (weights.W @ x).T / jnp.sqrt(data.N))
+        return (answer(state.h[task], g(u)) - y) ** 2 / 2
+
+    examples = data.X_test, data.y_test
+    return jax.lax.map(loss, examples, batch_size=_TESTS_AT_ONCE).mean(0)
+
+
+def checked_datasets(data: Any, tasks: int) -> list[Dataset]:
+    checks.require_type("data", data, list, tuple)
+    form = f"({', '.join(_PARTS)})"
+    if len(data) != tasks:
+        raise ValueError(
+            f"data must hold one {form} for each of the {tasks} tasks, "
+            f"got {len(data)} items."
+        )
+    for task, parts in enumerate(data):
+        if not isinstance(parts, list | tuple) or len(parts) != len(_PARTS):
+            raise ValueError(f"data[{task}] must be the four arrays {form}.")
+    numbers = sum(getattr(part, "size", len(data)) for parts in data for part in parts)
+    checks.require_memory(numbers, "data", "Pass fewer examples.")
+    width = checks.matrix(
+        "X_train of data[0]", _numeric(data[0][0]), "(examples, N)"
+    ).shape[1]
+    return [_dataset(f"data[{task}]", parts, width) for task, parts in enumerate(data)]
+
+
+def _dataset(task: str, parts: Sequence[Any], width: int) -> Dataset:
+    arrays = []
+    for split, X, y in ("train", *parts[:2]), ("test", *parts[2:]):
+        X = checks.matrix(f"X_{split} of {task}", _numeric(X), "(examples, N)")
+        checks.require_shape(f"X_{split} of {task}", X, (len(X), width))
+        y = checks.real(f"y_{split} of {task}", _numeric(y), shape=(len(X),))
+        arrays += [jnp.asarray(X), jnp.asarray(y)]
+    return Dataset(jnp.asarray(width, float), width, *arrays)
+
+
+def _numeric(values: Any) -> Any:
+    """Labels such as `digit < 5` count as 0 and 1."""
+    is_boolean = getattr(values, "dtype", None) == np.bool_
+    return np.asarray(values, np.uint8) if is_boolean else values

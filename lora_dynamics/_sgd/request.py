@@ -1,0 +1,97 @@
+"""Choosing the engine, and refusing what it cannot do."""
+
+from functools import partial
+from typing import Any
+
+import jax.numpy as jnp
+
+from .. import _checks as checks
+from .._experiment.audit import audit
+from .._experiment.experiment import Experiment
+from .._penalties.penalties import count_anchors
+from .._state.draw import Draw, require_dimensions
+from .dataset import checked_datasets
+from .dense import Dense
+from .driver import MAX_STEPS, fittings
+from .engine import Engine
+from .reduced import Reduced
+
+ENGINES = ("reduced", "dense")
+MAX_RUNS = 2**32
+"""Runs are numbered by 32 bits."""
+
+
+def checked_engines(
+    experiment: Experiment, name: str | None, N: Any, data: Any
+) -> list[Engine]:
+    """The engine of each task."""
+    if name is not None:
+        checks.choice("engine", name, ENGINES)
+    audit(experiment, name or ("reduced" if data is None else "dense"))
+    if data is None:
+        engines = [_gaussian(experiment, name, N)] * experiment.start.tasks
+    else:
+        engines = _on_data(experiment, name, N, data)
+    for index, stage in enumerate(experiment.stages):
+        if (steps := float(stage.duration) * float(engines[0].N)) > MAX_STEPS:
+            raise ValueError(
+                f"duration × N must be at most {MAX_STEPS:.3g} steps, got {steps:.3g} "
+                f"in stage {index}."
+            )
+    return engines
+
+
+def _gaussian(experiment: Experiment, name: str | None, N: Any) -> Engine:
+    if N is None:
+        raise ValueError(
+            "N must be given: order parameters do not say in which dimension to simulate."
+        )
+    N = checks.real("N", N, checks.COUNT)
+    require_dimensions(N, _rows(experiment))
+    return Dense(jnp.asarray(N), int(N)) if name == "dense" else Reduced(jnp.asarray(N))
+
+
+def _on_data(
+    experiment: Experiment, name: str | None, N: Any, data: Any
+) -> list[Engine]:
+    if name == "reduced":
+        raise ValueError(
+            "engine must be 'dense' to train on data, got 'reduced', which is for "
+            "Gaussian inputs."
+        )
+    if not isinstance(experiment.start, Draw):
+        raise ValueError(
+            "start must be drawn to train on data, got given order parameters, which "
+            "do not say how the weights lie among the data's features."
+        )
+    datasets = checked_datasets(data, experiment.start.tasks)
+    if N is not None and checks.real("N", N) != datasets[0].width:
+        raise ValueError(
+            f"N must be the {datasets[0].width} columns of the data, or left out; got {N}."
+        )
+    return [*datasets]
+
+
+def require_room(experiment: Experiment, engine: Engine, runs: int, times: int) -> None:
+    start, rows = experiment.start, _rows(experiment)
+    engines = [fit(engine) for _, fit in fittings(experiment)]
+    block = max(each.block for each in engines)
+    batch_size = max(each.batch_size for each in engines)
+    dense = isinstance(engine, Dense)
+    width = engine.width if dense else rows + 2 * block
+    state = rows**2 + start.K * (start.rank + start.tasks + 1)
+    working = (6 * rows + 2 * block) * width + block**2 * (2 + rows)
+    saved = 4 * (times + len(experiment.stages)) * state
+    checks.require_memory(
+        runs * (working + saved),
+        f"Simulating runs={runs} with K={start.K}, N={float(engine.N):g} and "
+        f"batch_size={batch_size:g} at {times} times",
+        "Pass fewer runs or times, or a smaller batch_size"
+        + (", or use engine='reduced'." if dense else "."),
+    )
+
+
+def _rows(experiment: Experiment) -> int:
+    count = partial(count_anchors, state=experiment.outline())
+    anchors = (sum(map(count, stage.all_penalties)) for stage in experiment.stages)
+    return experiment.start.layout.size + max(anchors)

@@ -1,0 +1,66 @@
+"""The weights that the runs start from."""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from .._adapters.adapter import Adapter
+from .._experiment.experiment import initial_state
+from .._state.draw import Draw, row_scales, seed_key
+from .._state.order_parameters import OrderParameters
+from .dataset import Dataset
+from .engine import Engine, Weights
+from .randomness import Key, normals, subkey
+
+_SGD, _STARTS = 1, 2
+
+
+@partial(jax.jit, static_argnames=("runs", "independent"))
+def begin(
+    start: Draw | OrderParameters,
+    adapter: Adapter,
+    seed: Array,
+    engine: Engine,
+    runs: int,
+    independent: bool,
+) -> tuple[Weights, Key, Float[Array, "rows basis"]]:
+    """Each run's weights and key, and the teachers in the basis that the weights hold.
+
+    On a user's data there are no teachers.
+    """
+    root = jax.random.key_data(seed_key(seed))
+
+    def one_run(run: Array) -> tuple[Weights, Array]:
+        own = subkey(root, _STARTS, run)
+        generator = jax.random.wrap_key_data(subkey(own, 0), impl="threefry2x32")
+        state, teachers = initial_state(
+            start, adapter, generator if independent else None
+        )
+        if isinstance(engine, Dataset) and isinstance(start, Draw):
+            W, v = _gaussian_rows(start, subkey(own, 1), engine), state.v[:, :0]
+        else:
+            W = engine.place(_factor(state.gram), len(teachers), subkey(own, 1))
+            v = state.v
+        weights = Weights.of(W, state)._replace(v=v)
+        return weights, teachers[: v.size, : v.size]
+
+    weights, teachers = jax.vmap(one_run)(jnp.arange(runs if independent else 1))
+    weights = jax.tree.map(lambda x: jnp.broadcast_to(x, (runs, *x.shape[1:])), weights)
+    keys = jax.vmap(lambda run: subkey(root, _SGD, run))(jnp.arange(runs))
+    return weights, keys, teachers[0]
+
+
+def _factor(gram: Float[Array, "n n"]) -> Float[Array, "n n"]:
+    """F with FFᵀ = `gram`, which may be singular. Tiny rows keep all their digits."""
+    norms = jnp.sqrt(jnp.maximum(jnp.diag(gram), 0))
+    safe = jnp.where(norms > 0, norms, 1)
+    values, vectors = jnp.linalg.eigh(gram / jnp.outer(safe, safe))
+    root = (vectors * jnp.sqrt(jnp.maximum(values, 0))[None]) @ vectors.T
+    return norms[:, None] * root
+
+
+def _gaussian_rows(draw: Draw, key: Key, engine: Dataset) -> Array:
+    drawn = row_scales(draw)
+    return draw.init_std * drawn[:, None] * normals(key, len(drawn), engine.width)

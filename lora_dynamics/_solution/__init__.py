@@ -1,1 +1,0 @@
-"""The public entry points that run an experiment, and their results."""

@@ -1,0 +1,42 @@
+"""The parts of a state that training moves, by name: `"D"`, or `"adapter.gain"`."""
+
+from collections.abc import Iterable
+from operator import attrgetter
+from typing import Any
+
+import jax
+from jaxtyping import Array
+
+from .._record import unchecked_replace
+from .order_parameters import OrderParameters, State
+
+Numbers = dict[str, Array]
+
+
+def numbers_of(state: OrderParameters, names: Iterable[str]) -> Numbers:
+    return {name: attrgetter(name)(state) for name in names}
+
+
+def with_numbers(state: State, numbers: dict[str, Any]) -> State:
+    own = {name: value for name, value in numbers.items() if "." not in name}
+    inner = {name.partition(".")[2]: numbers[name] for name in numbers.keys() - own}
+    adapter = unchecked_replace(state.adapter, **inner)
+    return unchecked_replace(state, **own, adapter=adapter)
+
+
+def summed(*terms: Numbers) -> Numbers:
+    """A name that a term lacks counts as 0 there."""
+    total: Numbers = {}
+    for term in terms:
+        total |= {
+            name: total[name] + x if name in total else x for name, x in term.items()
+        }
+    return total
+
+
+def adapter_reads_gram(state: OrderParameters) -> bool:
+    """If not, as with LoRA, much work can be left out."""
+    traced = jax.make_jaxpr(lambda state: state.student)(state)
+    program = getattr(traced, "jaxpr", traced)
+    gram = program.invars[0]
+    return any(x is gram for step in program.eqns for x in step.invars)

@@ -1,0 +1,66 @@
+"""The classes that files can name. A name here is part of the format, and never changes."""
+
+from collections.abc import Sequence
+
+from .._adapters.lora import LoRA
+from .._component import USERS_CLASSES, Component
+from .._entries.masks import FreezeUnits, MaskAdapter
+from .._entries.perturb import Perturb
+from .._entries.renewal import MergeAdapter, NewAdapter
+from .._experiment.experiment import Experiment
+from .._experiment.lora import LoRAParams
+from .._experiment.schedule import Curve
+from .._experiment.stage import Stage
+from .._inputs.inputs import Isotropic
+from .._optimizers.optimizer import SGD
+from .._results.simulation import Simulation
+from .._results.solution import Solution
+from .._state.draw import Draw
+from .._state.order_parameters import OrderParameters
+from .._state.teachers import Teachers
+
+CLASSES: dict[str, type] = {
+    "Curve": Curve,
+    "Draw": Draw,
+    "Experiment": Experiment,
+    "FreezeUnits": FreezeUnits,
+    "Isotropic": Isotropic,
+    "LoRA": LoRA,
+    "LoRAParams": LoRAParams,
+    "MaskAdapter": MaskAdapter,
+    "MergeAdapter": MergeAdapter,
+    "NewAdapter": NewAdapter,
+    "OrderParameters": OrderParameters,
+    "Perturb": Perturb,
+    "SGD": SGD,
+    "Simulation": Simulation,
+    "Solution": Solution,
+    "Stage": Stage,
+    "Teachers": Teachers,
+}
+NAMES = {cls: name for name, cls in CLASSES.items()}
+
+
+class UnknownClass(LookupError):
+    """A file is sound, and names a user's class that this process lacks."""
+
+
+def users_class(
+    name: str, module: str, given: Sequence[type[Component]]
+) -> type[Component]:
+    """One that is `given`, or else defined. Nothing is imported."""
+    passed = [cls for cls in given if cls.stored_as == name]
+    defined = USERS_CLASSES.get(name, {})
+    found = passed or ([defined[module]] if module in defined else [*defined.values()])
+    if len(found) == 1:
+        return found[0]
+    if found:
+        modules = " and ".join(cls.__module__ for cls in found)
+        raise UnknownClass(
+            f"holds a {name!r}, and {modules} each define one. Pass the right class in "
+            "components=."
+        )
+    raise UnknownClass(
+        f"holds a {name!r} from {module}, and files hold no code. Define or import that "
+        f"class first; if you have renamed it, give it stored_as = {name!r}."
+    )

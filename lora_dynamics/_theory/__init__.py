@@ -1,1 +1,0 @@
-"""The ODEs of the order parameters, their integration and its derivatives."""
