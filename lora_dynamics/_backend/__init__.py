@@ -6,7 +6,7 @@ and diffrax, which `private.py` alone reaches. `plain.py` needs none of them.
 
 from .controller import piece_at
 from .failure import nan_unless
-from .fast.calls import unfused
+from .fast.calls import held, unfused
 from .fast.one_kernel import one_kernel
 from .fast.one_number import forward_in_one_number
 from .integrate import integrate, varies
@@ -18,6 +18,7 @@ __all__ = [
     "Problem",
     "System",
     "forward_in_one_number",
+    "held",
     "in_all_lanes",
     "integrate",
     "nan_unless",

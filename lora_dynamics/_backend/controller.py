@@ -32,7 +32,8 @@ class Controller(diffrax.AbstractStepSizeController):
     def init(  # pyright: ignore[reportIncompatibleMethodOverride]
         self, terms: Any, t0: Any, t1: Any, y0: Any, dt0: Any, args: Any, *rest: Any
     ) -> tuple[Array, Any]:
-        wanted = self.longest(t0, y0, args) / 8
+        # A first step of next to no length spares compiling the bound a second time.
+        wanted = jnp.full_like(t0, _crossing(t0))
         _, memory = _BY_ERROR.init(terms, t0, t1, y0, wanted, args, *rest)
         return self._end(t0, wanted), (memory, wanted, jnp.zeros((), "int32"))
 
@@ -46,15 +47,17 @@ class Controller(diffrax.AbstractStepSizeController):
         )
         # It was shown the step as from 0, since a short one would be lost in rounding.
         proposed -= jnp.where(keep, t1 - t0, 0)
+        cut = first = keep & (steps == 0)
         if self.knots is not None:
             keep |= self._on_knot(t0) & jnp.isfinite(y1 @ y1)
-            # A step that a knot cut short says nothing of how long the next may be.
-            cut = keep & (t1 < t0 + wanted)
-            learnt, proposed = jax.tree.map(
-                lambda *x: jnp.where(cut, *x), (memory, wanted), (learnt, proposed)
-            )
+            cut |= keep & (t1 < t0 + wanted)
+        # A step that was cut short says nothing of how long the next may be.
+        learnt, proposed = jax.tree.map(
+            lambda *x: jnp.where(cut, *x), (memory, wanted), (learnt, proposed)
+        )
         now, y = jnp.where(keep, t1, t0), jnp.where(keep, y1, y0)
-        wanted = jnp.minimum(proposed, self.longest(now, y, args))
+        longest = self.longest(now, y, args)
+        wanted = jnp.where(first, longest / 8, jnp.minimum(proposed, longest))
         # Where the field is NaN, no step is short enough.
         stuck = ~jnp.isfinite(error) & (t1 - t0 < 25 * _crossing(t0)) & ~keep
         stopped = stop_requested(self.stop, steps) | ~self.valid | stuck

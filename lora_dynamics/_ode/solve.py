@@ -7,17 +7,18 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.flatten_util import ravel_pytree
 from jaxtyping import Array
 
 from .. import _checks as checks
 from .._activations.named import activation_of, checked_activation
-from .._backend import Accuracy, forward_in_one_number, nan_unless, one_kernel, varies
+from .._backend import Accuracy, forward_in_one_number, held, nan_unless, one_kernel, varies
 from .._component import components_in
 from .._experiment.audit import audit
 from .._experiment.experiment import Experiment, Model, initial_state
 from .._experiment.function import has_functions
 from .._experiment.lora import LoRAParams
-from .._experiment.rule import lessons
+from .._experiment.rule import Lesson, lessons
 from .._experiment.times import (
     Clock,
     Times,
@@ -28,7 +29,6 @@ from .._experiment.times import (
     stage_ends,
 )
 from .._experiment.timetable import timetable_of
-from .._experiment.trees import pick
 from .._interrupt import stoppable
 from .._results.doubts import combined, idle_adapter, tiny_start, warn_of, warn_when_run
 from .._results.result import first_failure, measures
@@ -39,7 +39,7 @@ from .._state.order_parameters import OrderParameters, with_teachers
 from .._status import Status
 from .entering import Chance
 from .equations import error
-from .trajectory import Trajectory, follow, joined, shown
+from .trajectory import Trajectory, follow, joined, shown, unflattened
 
 MAX_STEPS = 2**16
 
@@ -168,7 +168,7 @@ def solve_checked(
         start, teachers = initial_state(experiment.start, experiment.first_adapter)
         clock, state, first = clock_of(times, experiment), start, 0
         if done is not None:
-            state, first = pick(done.ends, -1), len(done.reports.status)
+            state, first = unflattened(done.ends[-1], start), len(done.reports.status)
         rest = _follow(experiment, first, state, teachers, clock, times, accuracy)
         trajectory = rest if done is None else joined(done, rest, clock.stage < first)
         return measure(experiment, start, teachers, clock, trajectory, accuracy)
@@ -218,25 +218,31 @@ def measure(
 ) -> Solution:
     """The solution that `trajectory`, which is in the teachers' basis, stands for."""
     _, entered, ends, (status, steps, doubts) = trajectory
-    saved = shown(trajectory, clock)
+    # Each part of the result would otherwise compute it again.
+    saved = held(shown(trajectory, clock, start))
     g = activation_of(experiment.activation)
 
+    outline = experiment.outline()
+
+    @one_kernel
+    def on_task(flat: Array, lesson: Lesson) -> Array:
+        return error(unflattened(flat, outline), lesson, g)
+
     @jax.vmap
-    def errors(state: OrderParameters) -> Array:
-        on_task = partial(one_kernel(partial(error, g=g)), state)
-        return jax.vmap(on_task)(lessons(teachers, state.v))
+    def errors(flat: Array) -> Array:
+        return jax.vmap(partial(on_task, flat))(lessons(teachers, start.v))
 
     count = len(clock.tau)
-    start = jax.tree.map(lambda x: x[None], start)
-    both = errors(jax.tree.map(lambda *x: jnp.concatenate(x), saved, ends, start))
-    saved = jax.vmap(lambda state: with_teachers(state, teachers))(saved)
+    states = jnp.concatenate([saved, ends, ravel_pytree(start)[0][None]])
+    both = errors(states)
+    saved = jax.vmap(lambda x: with_teachers(unflattened(x, start), teachers))(saved)
     values = measures(both[:count], both[count:-1], both[-1], experiment.stages, clock)
 
     status = jnp.where(clock.valid, first_failure(status), int(Status.INVALID))
     # An invalid teacher that no stage shows is seen only here.
     unseen = (status == int(Status.OK)) & ~jnp.isfinite(both).all()
     status = jnp.where(unseen, int(Status.INVALID), status)
-    entered, ends = jax.lax.stop_gradient((entered, ends))
+    entered, ends = (unflattened(jax.lax.stop_gradient(x), start) for x in (entered, ends))
     doubts = combined(doubts) | idle_adapter(experiment.stages, ends)
     ok = status == int(Status.OK)
     doubts = jnp.where(ok, doubts, 0) | tiny_start(entered, ends, accuracy, ok)

@@ -1,9 +1,11 @@
 """The order parameters through a sequence of stages."""
 
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Float
 
@@ -18,12 +20,14 @@ from .flow import Report, flow
 
 
 class Trajectory(NamedTuple):
-    saved: OrderParameters
-    """The state at each save time."""
-    entered: OrderParameters
-    """The state at the start of each stage, after its entries."""
-    ends: OrderParameters
-    """The state at the end of each stage."""
+    """States as flat arrays: each separate part would be more kernels to compile."""
+
+    saved: Float[Array, "time state"]
+    """At each save time."""
+    entered: Float[Array, "stage state"]
+    """At the start of each stage, after its entries."""
+    ends: Float[Array, "stage state"]
+    """At the end of each stage."""
     reports: Report
 
 
@@ -37,7 +41,6 @@ def follow(
     varied: Float[Array, " stage"],
 ) -> Trajectory:
     """Run the stages. Those where `varied` is 0 are left out of all derivatives."""
-    # Flat arrays throughout: each separate one would be another kernel to compile.
     flat_start, unravel = ravel_pytree(start)
     _, unravel_rule = ravel_pytree(pick(timetable.rules, 0))
 
@@ -56,40 +59,39 @@ def follow(
 
     own = jnp.clip(clock.stage - chance.first_stage, 0, len(stages) - 1)
     place = jnp.clip(jnp.arange(len(own)) - firsts[own], 0, clock.most - 1)
-    states = map(jax.vmap(unravel), (windows[own, place], entered, ends))
-    return Trajectory(*states, reports=reports)
+    return Trajectory(windows[own, place], entered, ends, reports)
 
 
 def joined(first: Trajectory, second: Trajectory, in_first: Array) -> Trajectory:
     """One after the other. `first` may lack the later save times."""
-
-    def choose(early: Array, late: Array) -> Array:
-        early = jnp.concatenate([early, late[len(early) :]])
-        return _where(in_first, early, late)
-
+    early = jnp.concatenate([first.saved, second.saved[len(first.saved) :]])
     per_stage = jax.tree.map(lambda *x: jnp.concatenate(x), first[1:], second[1:])
-    return Trajectory(jax.tree.map(choose, first.saved, second.saved), *per_stage)
+    return Trajectory(jnp.where(in_first[:, None], early, second.saved), *per_stage)
 
 
-def shown(trajectory: Trajectory, clock: Clock) -> OrderParameters:
+def shown(trajectory: Trajectory, clock: Clock, like: OrderParameters) -> Array:
     """The state at each save time, after the stages of no length at that time."""
     saved, entered, ends, _ = trajectory
-
-    def after_them(saved: Array, entered: Array, ends: Array) -> Array:
-        # The difference is rounding, but has the derivative in the time.
-        moved = entered[clock.last] + (saved - ends[clock.stage])
-        return _where(clock.last > clock.stage, moved, saved)
-
-    state = jax.lax.cond(
-        jnp.any(clock.last > clock.stage),
-        lambda: jax.tree.map(after_them, saved, entered, ends),
-        lambda: saved,
-    )
-    return state.replace(beta=jnp.where(clock.over, ends.beta[clock.last], state.beta))
+    # The difference is rounding, but has the derivative in the time.
+    moved = entered[clock.last] + (saved - ends[clock.stage])
+    saved = jnp.where((clock.last > clock.stage)[:, None], moved, saved)
+    beta = int(_places(like).beta)
+    over = clock.over[:, None] & (np.arange(saved.shape[1]) == beta)[None]
+    return jnp.where(over, ends[clock.last, beta, None], saved)
 
 
-def _where(rows: Array, chosen: Array, other: Array) -> Array:
-    return jnp.where(jnp.expand_dims(rows, range(1, other.ndim)), chosen, other)
+def unflattened(flat: Float[Array, "*batch state"], like: OrderParameters) -> OrderParameters:
+    def part(shaped: Array, first: int) -> Array:
+        values = flat[..., first : first + shaped.size]
+        return values.reshape(flat.shape[:-1] + shaped.shape)
+
+    return jax.tree.map(part, like, _places(like))
+
+
+def _places(like: OrderParameters) -> OrderParameters:
+    """Where each part begins in a flat state."""
+    leaves, structure = jax.tree.flatten(like)
+    return structure.unflatten(accumulate((x.size for x in leaves[:-1]), initial=0))
 
 
 @jax.vmap

@@ -1,5 +1,7 @@
 """Consolidation, which the keyword `consolidation=` builds."""
 
+import functools
+
 import jax.numpy as jnp
 from jaxtyping import Array
 
@@ -27,4 +29,4 @@ class Consolidation(Penalty):
         return jnp.sum(self.strength * jnp.sum((gaps @ state.gram) * gaps, axis=1)) / 2
 
     def stiffness(self, state: Anchored) -> Array:
-        return jnp.max(self.strength)
+        return functools.reduce(jnp.maximum, jnp.ravel(self.strength))

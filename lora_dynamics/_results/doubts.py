@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
+from .._activations.symmetric import diagonal
 from .._adapters.lora import LoRA
 from .._backend import Accuracy, of_all_lanes
 from .._experiment.schedule import Schedule
@@ -66,7 +67,7 @@ def _twins_part(entered: OrderParameters, ends: OrderParameters) -> Array:
     """Whether units that nothing tells apart have parted, as only rounding makes them."""
 
     def distances(Q: Array) -> Array:
-        norms = jnp.diagonal(Q, axis1=1, axis2=2)
+        norms = jax.vmap(diagonal)(Q)
         return jnp.abs(norms[..., None] + norms[:, None] - 2 * Q)
 
     own = jnp.concatenate([entered.D, entered.h.mT, entered.plastic[..., None]], axis=2)
@@ -77,7 +78,7 @@ def _twins_part(entered: OrderParameters, ends: OrderParameters) -> Array:
 
 def _sizes(states: OrderParameters) -> Float[Array, "stage K+rank"]:
     own, teachers = states.layout.own, states.layout.teachers
-    lengths = jnp.sqrt(jnp.abs(jnp.diagonal(states.gram, axis1=1, axis2=2)[:, own]))
+    lengths = jnp.sqrt(jnp.abs(jax.vmap(diagonal)(states.gram)[:, own]))
     # A length's square may have underflowed, and an adapter may start from either factor.
     overlaps = jnp.abs(states.gram[:, own, teachers]).max(axis=2)
     columns = jnp.pad(jnp.abs(states.D).max(axis=1), [(0, 0), (states.K, 0)])

@@ -7,6 +7,7 @@ import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from .. import _checks as checks
+from .._backend import held
 from .._checks import COUNT, NON_NEGATIVE, SEED
 from .._record import OrNone, Real, Record, choice, integer
 from .bartlett import gaussian_rows, normals, normals_needed
@@ -101,7 +102,7 @@ def drawn_state(draw: Draw, key: PRNGKeyArray) -> OrderParameters:
     K, rank, tasks, known = draw.K, draw.rank, draw.tasks, draw.tasks * draw.M
     # One pool serves all, since each call of the generator adds to the compile time.
     cuts = np.cumsum([tasks * K, normals_needed(K + rank, known), K * rank]).tolist()
-    for_h, for_rows, for_D = jnp.split(normals(key, cuts[-1]), cuts[:-1])
+    for_h, for_rows, for_D = jnp.split(held(normals(key, cuts[-1])), cuts[:-1])
 
     rows = gaussian_rows(for_rows, K + rank, known, draw.N)
     rows *= (

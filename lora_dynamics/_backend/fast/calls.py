@@ -24,6 +24,11 @@ def unfused(function: Function) -> Function:
     return _call(function)
 
 
+def held(array: Array) -> Array:
+    """`array`, computed once and held in memory."""
+    return unfused(lambda x: x)(array)
+
+
 def compiled_whole(function: Function) -> Function:
     """`function` as one kernel. It must hold only what `rewrite.py` lets through."""
     # XLA aborts on an argument that a kernel does not use. The inner call uses them all,
