@@ -11,12 +11,12 @@ from jax.flatten_util import ravel_pytree
 from measure import in_rounds, machine, report, seconds
 
 import lora_dynamics as ld
-from lora_dynamics._experiment.rule import lessons, rules_of
-from lora_dynamics._experiment.trees import pick
 from lora_dynamics._activations.arcsine import IN_SQUARE, SMALL
 from lora_dynamics._activations.erf import Erf
+from lora_dynamics._backend import one_kernel
+from lora_dynamics._experiment.rule import rules_of
+from lora_dynamics._experiment.trees import pick
 from lora_dynamics._ode.equations import vector_field
-from lora_dynamics._xla.one_kernel import one_kernel
 
 REPEATS = 2000
 X = np.linspace(-SMALL, SMALL, 1024)
@@ -35,8 +35,8 @@ def arcsines_in_c() -> Callable[[], None]:
 def evaluations(params: ld.LoRAParams) -> list[Callable[[], jax.Array]]:
     """Loops of the vector field: alone, in forward mode and in reverse mode."""
     state = ld.solve_lora(params).state(150)
-    tasks = lessons(jax.numpy.eye(state.v.size), state.v)
-    rule = pick(rules_of(params.experiment().stages, tasks, params.K), 1)
+    teachers = jax.numpy.eye(state.v.size)
+    rule = pick(rules_of(params.experiment().stages, state, teachers), 1)
     start, unravel = ravel_pytree((state, rule))
 
     def field(x: jax.Array) -> jax.Array:

@@ -50,9 +50,14 @@ def as_in(owner: type["Record"], name: str) -> Callable[[Any], Any]:
     return owner.__dataclass_fields__[name].metadata["converter"]
 
 
-def domain_of_field(field: dataclasses.Field) -> checks.Domain | None:
+def converter_of(field: dataclasses.Field) -> Callable[[Any], Any] | None:
+    """That of any value but None."""
     converter = field.metadata.get("converter")
-    return getattr(getattr(converter, "convert", converter), "domain", None)
+    return converter.convert if isinstance(converter, OrNone) else converter
+
+
+def domain_of_field(field: dataclasses.Field) -> checks.Domain | None:
+    return getattr(converter_of(field), "domain", None)
 
 
 def unchecked_replace(module: T, **changes: Any) -> T:

@@ -89,6 +89,6 @@ def coordinator() -> tuple[Any, int]:
 
 
 def unreadable_cache_entry() -> str | None:
-    """While JAX warns of a damaged entry, its key: the warning has only a function's name."""
+    """While JAX warns of a damaged entry, its key, which the warning lacks."""
     trace = sys.exc_info()[2]
     return trace and trace.tb_frame.f_locals.get("cache_key")

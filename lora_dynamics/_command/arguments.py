@@ -5,6 +5,7 @@ Nothing here imports JAX, so that `--help` answers at once.
 
 import argparse
 import ast
+import json
 import os
 import re
 import tomllib
@@ -14,36 +15,10 @@ from typing import Any, NoReturn
 
 from .. import __version__
 
-PARAMETERS = {
-    "K": "student units (10)",
-    "M": "units of each teacher (2)",
-    "rank": "adapter rank (1)",
-    "method": "lora (the default), full, sdgm, inverse_sdgm or masked",
-    "adapter_init": "zero_D (the default), cyclic or random_D",
-    "activation": "erf (the default), linear or relu",
-    "similarity": "overlap of the teachers: a number or an M×M matrix (0.5)",
-    "beta": "adapter strength (1.0)",
-    "eta_J": "learning rate of J (0.9)",
-    "eta_h": "learning rate of the heads (0.9)",
-    "eta_A": "learning rate of A (0.9)",
-    "eta_D": "learning rate of D (0.9)",
-    "noise": "standard deviation of the label noise (0)",
-    "weight_decay": "decay rate of J (0)",
-    "source_duration": "time on task A (200)",
-    "target_duration": "time on task B (200)",
-    "N": "input dimension (1000)",
-    "seed": "seed of the start (0)",
-    "init_std": "standard deviation of the initial weights (0.001)",
-    "head_std": "that of the heads, if it differs",
-    "frozen_units": "units that a mask protects (K - rank)",
-    "v": "teacher heads, as [[1, 1], [-1, -1]]",
-    "D": "LoRA's initial D, a K×rank matrix",
-    "replay": "probability that a target step shows task A",
-    "consolidation": "pull toward the rows at the switch: a number or a list of K",
-    "batch_size": "inputs in each step (1)",
-    "eta_beta": "learning rate of beta",
-    "adapter_decay": "decay rate of the adapter",
-}
+PARAMETERS: dict[str, str] = json.loads(
+    (TABLE := Path(__file__).with_name("parameters.json")).read_text(encoding="utf-8")
+)
+"""The help for each field of `LoRAParams`, which `generate.py` takes from that class."""
 
 _TIMES = {"times": "save times: a,b,c or START:STOP:COUNT"}
 TOLERANCES = {

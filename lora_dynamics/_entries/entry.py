@@ -1,4 +1,4 @@
-"""An entry states its effect once. The theory applies it to overlaps, and SGD to weights."""
+"""An entry states its effect once: the theory applies it to overlaps, SGD to weights."""
 
 import abc
 from typing import NamedTuple

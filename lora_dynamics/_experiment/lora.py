@@ -35,30 +35,41 @@ class LoRAParams(Model):
     `beta` and `replay` may be a schedule, which runs anew in each stage; see `Stage`.
 
     Attributes:
-        K, M, rank: The student's units, each teacher's units, and the adapter's rank.
+        K: The student's units.
+        M: Each teacher's units.
+        rank: The adapter's rank.
         method: What trains on task B besides its head: D and A (`"lora"`), J
             (`"full"`), A under a mask (`"sdgm"`, `"inverse_sdgm"`), or the rows of J
             that SDGM leaves plastic (`"masked"`).
         adapter_init: LoRA's start: `"zero_D"`, `"cyclic"` or `"random_D"`.
-        activation: `"erf"`, `"linear"`, `"relu"` or your own `Activation`.
+        activation: `"erf"`, `"linear"`, `"relu"` or, in Python, your own `Activation`.
         similarity: The teachers' overlap V: a number that multiplies I, or [M, M].
         beta: The adapter's strength; the student's rows are J + (β/√rank) DA.
-        eta_J, eta_h, eta_A, eta_D: The learning rates. Zero stops learning.
+        eta_J: The learning rate of J.
+        eta_h: The learning rate of the heads.
+        eta_A: The learning rate of A.
+        eta_D: The learning rate of D.
         noise: The standard deviation of the label noise.
         weight_decay: The decay rate of the rows of J that the method trains.
-        source_duration, target_duration: The time on each task, in τ = steps/N.
-        N, seed, init_std, head_std: The draw of J, the heads and A; see `Draw`.
+        source_duration: The time on task A, in τ = steps/N.
+        target_duration: The time on task B.
+        N: The input dimension.
+        seed: The seed of the start.
+        init_std: The standard deviation of the initial J, A and heads.
+        head_std: That of the heads, if it differs.
         frozen_units: How many units a mask protects; by default K − rank.
         v: The teachers' heads [task, M]; by default +1 for A and −1 for B.
         D: LoRA's initial D [K, rank], in place of the one `adapter_init` gives.
         replay: The probability that a step of the target stage shows task A.
         consolidation: The pull of the target stage toward the rows at the switch: a
             number, or one for each unit.
-        batch_size: How many inputs each step averages over.
+        batch_size: How many inputs each step averages over; by default 1.
         eta_beta: The learning rate of β, which then starts at `beta`.
         adapter_decay: The weight decay of A, and of D unless that is a mask.
-        penalties, optimizer: Those of the target stage; see `Stage`.
-        adapter, inputs: See `Experiment`.
+        penalties: What is added to the loss of the target stage; see `Penalty`.
+        optimizer: That of the target stage; by default `SGD`.
+        adapter: An `Adapter` in place of `LoRA`.
+        inputs: Their distribution; by default `Isotropic`.
     """
 
     K: int = eqx.field(default=10, static=True, converter=as_in(Draw, "K"))

@@ -12,7 +12,14 @@ from jaxtyping import Array
 
 from .. import _checks as checks
 from .._activations.named import activation_of, checked_activation
-from .._backend import Accuracy, forward_in_one_number, held, nan_unless, one_kernel, varies
+from .._backend import (
+    Accuracy,
+    forward_in_one_number,
+    held,
+    nan_unless,
+    one_kernel,
+    varies,
+)
 from .._component import components_in
 from .._experiment.audit import audit
 from .._experiment.experiment import Experiment, Model, initial_state
@@ -242,7 +249,9 @@ def measure(
     # An invalid teacher that no stage shows is seen only here.
     unseen = (status == int(Status.OK)) & ~jnp.isfinite(both).all()
     status = jnp.where(unseen, int(Status.INVALID), status)
-    entered, ends = (unflattened(jax.lax.stop_gradient(x), start) for x in (entered, ends))
+    entered, ends = (
+        unflattened(jax.lax.stop_gradient(x), start) for x in (entered, ends)
+    )
     doubts = combined(doubts) | idle_adapter(experiment.stages, ends)
     ok = status == int(Status.OK)
     doubts = jnp.where(ok, doubts, 0) | tiny_start(entered, ends, accuracy, ok)

@@ -80,7 +80,9 @@ def shown(trajectory: Trajectory, clock: Clock, like: OrderParameters) -> Array:
     return jnp.where(over, ends[clock.last, beta, None], saved)
 
 
-def unflattened(flat: Float[Array, "*batch state"], like: OrderParameters) -> OrderParameters:
+def unflattened(
+    flat: Float[Array, "*batch state"], like: OrderParameters
+) -> OrderParameters:
     def part(shaped: Array, first: int) -> Array:
         values = flat[..., first : first + shaped.size]
         return values.reshape(flat.shape[:-1] + shaped.shape)

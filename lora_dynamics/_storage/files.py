@@ -84,7 +84,8 @@ def load(
     for cls in components:
         if not (isinstance(cls, type) and issubclass(cls, Component)):
             raise TypeError(
-                f"components must hold subclasses of Penalty, Entry or Adapter, got {cls!r}."
+                "components must hold subclasses of Penalty, Entry or Adapter, got "
+                f"{cls!r}."
             )
     complaint = f"{path} is damaged, or was not written by lora_dynamics.save"
     with malformed(complaint):

@@ -162,7 +162,7 @@ def quiet_solves() -> Iterator[None]:
 
 
 def best_of(steps: Sequence[Step]) -> Step:
-    return steps[np.nanargmin([step.value for step in steps])]
+    return steps[int(np.nanargmin([step.value for step in steps]))]
 
 
 def warn_of_doubts(steps: Sequence[Step]) -> None:

@@ -122,8 +122,10 @@ def _quiet_points() -> Iterator[None]:
 
 def _warn_of_failures(status: np.ndarray, unit: str, complaint: str) -> None:
     if failed := np.count_nonzero(status):
-        causes = " ".join(Status(code).message for code in np.unique(status) if code)
-        message = f"{failed} of {status.size} {unit} failed, and are NaN. {complaint or causes}"
+        causes = complaint or " ".join(
+            Status(code).message for code in np.unique(status) if code
+        )
+        message = f"{failed} of {status.size} {unit} failed, and are NaN. {causes}"
         warnings.warn(message, RuntimeWarning, stacklevel=3)
 
 

@@ -106,7 +106,7 @@ class Version1:
 
 
 def _draws_overlaps(entry: Any) -> bool:
-    return isinstance(entry, NewAdapter) and entry.overlap is None and entry.std > 0
+    return isinstance(entry, NewAdapter) and entry.overlap is None and bool(entry.std)
 
 
 def _computed_in_float32(rows: np.ndarray) -> bool:

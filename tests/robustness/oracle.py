@@ -175,6 +175,8 @@ def flow(s, stage, activation, budget, rtol):
         return float(stage.duration) * np.concatenate([np.ravel(x) for x in each])
 
     y0 = np.concatenate([part.ravel() for part in parts])
+    if not np.abs(y0).max() < 1e6:
+        raise GaveUp
     options = {"rtol": rtol, "atol": 1e-16, "first_step": 1e-2, "max_step": 1 / 4}
     with np.errstate(all="ignore"):  # A trial step may leave the Gram matrices.
         path = solve_ivp(slope, (0, 1), y0, "DOP853", dense_output=True, **options)
@@ -194,9 +196,10 @@ def integrate(experiment, s, budget=2700, rtol=1e-12):
         raise GaveUp
     flows = []
     for stage in experiment.stages:
-        for entry in stage.on_entry:
-            s = entered(s, entry)
-        s = s._replace(beta=setting(stage, "beta", 0.0, s.beta))
-        flows.append(flow(s, stage, experiment.activation, budget, rtol))
+        with np.errstate(over="ignore", invalid="ignore"):  # `flow` then gives up.
+            for entry in stage.on_entry:
+                s = entered(s, entry)
+            s = s._replace(beta=setting(stage, "beta", 0.0, s.beta))
+            flows.append(flow(s, stage, experiment.activation, budget, rtol))
         s = flows[-1](1.0)
     return flows

@@ -25,7 +25,7 @@ from models import FAMILIES, SMALL, lora_keywords
 import lora_dynamics as ld
 from lora_dynamics._command.main import main
 from lora_dynamics._experiment.experiment import initial_state
-from lora_dynamics._state.order_parameters import mix_rows
+from lora_dynamics._state.order_parameters import with_teachers
 from lora_dynamics._status import Doubt
 
 RIGHT, WARNED = "right", "holds its invariants, and warns of its tiny start"
@@ -105,7 +105,7 @@ def solve_with_jumps(c):
 @jax.jit
 def _initial(start):
     state, teachers = initial_state(start)
-    return mix_rows(state, teachers, state.K + state.rank)
+    return with_teachers(state, teachers)
 
 
 def _start(experiment):

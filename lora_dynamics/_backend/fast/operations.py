@@ -83,8 +83,16 @@ def _product(plain: Operation, shapes: list[Shape], axes: Any) -> Operation | No
         return None
     if len(summed) == 1 and not batch and len(left) + len(right) <= 3:
         return plain  # With a vector XLA writes its own loops, and they are good.
-    if len(summed) == 1 and not batch and len(left) == 2 and prod(right) == terms > 1 and len(right) == 2:
-        return lambda x, column: jnp.tensordot(x, column.ravel(), (summed, (0,)))[..., None]
+    if (
+        len(summed) == 1
+        and not batch
+        and len(left) == 2
+        and prod(right) == terms > 1
+        and len(right) == 2
+    ):
+        return lambda x, column: jnp.tensordot(x, column.ravel(), (summed, (0,)))[
+            ..., None
+        ]
     if 0 < terms <= _MOST_TERMS:
         return partial(_outer_products, axes)
     return partial(_row_by_row, axes) if terms and not batch else None
