@@ -57,7 +57,7 @@ def _one_seed(params: ld.LoRAParams, quick: bool) -> xarray.Dataset:
             "forgetting": (("kind", "tau"), [each.forgetting for each in solutions]),
             "error_B": (("kind", "tau"), [each.error[:, 1] for each in solutions]),
             "target": target,
-            "eta_beta": float(learnt.eta_beta),
+            "eta_beta": np.asarray(learnt.eta_beta).item(),
         },
         {"kind": list(_KINDS), "tau": np.asarray(solutions[0].tau)},
     )

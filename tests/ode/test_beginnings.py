@@ -91,7 +91,7 @@ def test_each_new_adapter_has_overlaps_of_its_own_from_the_draw():
 
 
 def test_too_few_dimensions_for_a_new_adapter():
-    with pytest.raises(ValueError, match="N must exceed the 4 rows.*got 3"):
+    with pytest.raises(ValueError, match=r"N must exceed the 4 rows.*got 3"):
         adapting(ld.NewAdapter([[0]], 1, N=3))
 
 
