@@ -1,8 +1,9 @@
 PYTHON ?= python3
+NEWEST_PYTHON ?= $(PYTHON)
 BIN := .venv/bin
 READY := .venv/.installed
 
-.PHONY: demo test test-slow lint benchmark
+.PHONY: demo test test-slow test-plain test-newest lint benchmark
 
 demo: $(READY)
 	$(BIN)/python examples/demo.py
@@ -12,6 +13,16 @@ test: $(READY)
 
 test-slow: $(READY)
 	$(BIN)/pytest -n 2 --dist loadfile -m slow
+
+test-plain: $(READY)
+	LORA_DYNAMICS_PLAIN_XLA=1 $(BIN)/pytest -n 2 -m core
+
+# The newest JAX may need a newer Python: make test-newest NEWEST_PYTHON=python3.13
+test-newest:
+	$(NEWEST_PYTHON) -m venv --clear .cache/newest
+	.cache/newest/bin/pip install --quiet --editable . hypothesis nbformat pytest pytest-xdist
+	.cache/newest/bin/pip list | grep -E '^(jax|diffrax) '
+	.cache/newest/bin/pytest -n 2 -m core
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -23,6 +34,7 @@ benchmark: $(READY)
 	$(BIN)/python benchmarks/floor.py
 	$(BIN)/python benchmarks/sweep.py
 	$(BIN)/python benchmarks/simulate.py
+	$(BIN)/python benchmarks/scaling.py
 	$(BIN)/python benchmarks/linear.py
 	$(BIN)/python benchmarks/tables.py
 

@@ -6,7 +6,7 @@ import numpy as np
 
 import lora_dynamics as ld
 
-K, RANK, M, N = 3, 2, 1, 12
+K, RANK, M, N = 3, 2, 1, 14
 
 
 class Small(ld.Penalty):

@@ -113,12 +113,12 @@ def test_a_sweep_keeps_the_points_at_which_there_is_no_nan():
     assert np.isfinite(grid.error[0]).all()
 
 
+@pytest.mark.slow
 def test_a_sound_component_is_not_blamed_for_a_divergence():
-    model = using(LATE)
-    source, target = model.stages
-    wild = [source.replace(eta_J=1e4, eta_h=1e4), target]
-    with pytest.warns(RuntimeWarning, match="diverge"):
-        assert not ld.solve(model.replace(stages=wild), max_steps=2**16).ok
+    sound = MyPenalty(lambda s: (s.h**2).sum())
+    wild = PARAMS.replace(penalties=sound, activation="linear", eta_A=1e3, beta=10)
+    with pytest.warns(RuntimeWarning, match="diverged"):
+        assert not ld.solve(wild).ok
 
 
 @pytest.mark.parametrize("engine", ["ode", "reduced", "dense"])
