@@ -58,9 +58,10 @@ class Controller(diffrax.AbstractStepSizeController):
         now, y = jnp.where(keep, t1, t0), jnp.where(keep, y1, y0)
         longest = self.longest(now, y, args)
         wanted = jnp.where(first, longest / 8, jnp.minimum(proposed, longest))
-        # Where the field is NaN, no step is short enough.
-        stuck = ~jnp.isfinite(error) & (t1 - t0 < 25 * _crossing(t0)) & ~keep
-        stopped = stop_requested(self.stop, steps) | ~self.valid | stuck
+        # Where the field is NaN no step is short enough, however many are left.
+        stuck = ~keep & ~jnp.isfinite(error) & (t1 - t0 < 25 * _crossing(t0))
+        result = diffrax.RESULTS.where(stuck, diffrax.RESULTS.max_steps_reached, result)
+        stopped = stop_requested(self.stop, steps) | ~self.valid
         result = diffrax.RESULTS.where(stopped, diffrax.RESULTS.dt_min_reached, result)
         state = learnt, wanted, steps + 1
         return keep, now, self._end(now, wanted), False, state, result

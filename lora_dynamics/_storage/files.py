@@ -15,7 +15,7 @@ import numpy as np
 
 from .. import __version__
 from .. import _checks as checks
-from .._component import Component, components_in
+from .._component import Component
 from .._data.archives import open_npz
 from .encoding import decode, encode
 from .registry import UnknownClass
@@ -49,9 +49,8 @@ def save(path: str | os.PathLike[str], value: Any) -> None:
         return name
 
     encoded = encode(value, store)
-    classes = list({type(each) for each in components_in(value)})
     try:  # JAX builds batches and gradients of parameters without their checks.
-        decode(encoded, arrays.__getitem__, classes)
+        decode(encoded, arrays.__getitem__)
     except (TypeError, ValueError, UnknownClass) as error:
         raise ValueError(
             f"value cannot be stored, as it would not load again: {error}"

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 
 from .._activations.activation import Activation
 from .._component import Component
+from .._entries.entry import Entry
 from .._experiment.audit import behaviour
 from .._experiment.experiment import Experiment, Model
 from .._experiment.function import Function
@@ -91,8 +92,8 @@ class UsersCode:
         code = [
             _traced(behaviour, [component, x], slopes=True) for x in outlines.values()
         ]
-        own = {"code": code, "trained": getattr(component, "trained", None)}
-        return fields | {f"its {name}": value for name, value in own.items()}
+        method = "change" if isinstance(component, Entry) else "__call__"
+        return {"trained": getattr(component, "trained", None), method: code} | fields
 
     def _subclass(self, value: Any) -> dict[str, Any]:
         """What a subclass of one of the library's records may have overridden."""

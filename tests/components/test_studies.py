@@ -79,7 +79,7 @@ def test_a_class_that_reads_a_changed_global_is_not_stale(tmp_path):
     assert ld.sweep(model, axes, keep=["Q"], out=tmp_path).Q[0, -1] == 0.25
     settings["scale"] = 2.0
     assert ld.sweep(model, axes, keep=["Q"]).Q[0, -1] == 4
-    with pytest.raises(ValueError, match=r"differs in its .*on_entry\[0\].its code"):
+    with pytest.raises(ValueError, match=r"differs in its .*on_entry\[0\].change"):
         ld.sweep(model, axes, keep=["Q"], out=tmp_path)
 
 

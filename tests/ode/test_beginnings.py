@@ -125,7 +125,6 @@ def committee(init_std):
 @pytest.mark.parametrize(
     "model",
     [
-        committee(1e-12).replace(stages=[ld.Stage(100, eta_J=0.5, noise=3)]),
         committee(1e-7),
         ld.LoRAParams(init_std=1e-12, noise=30),
         ld.LoRAParams(init_std=1e-10),
@@ -146,9 +145,12 @@ def test_twins_that_only_rounding_parts_are_doubted():
     assert not tiny_start(twins.replace(h=np.array([[[1, 2.0]]])), apart, accuracy, ok)
 
 
-def test_a_solve_that_rounding_fails_says_so():
-    with pytest.warns(RuntimeWarning, match="failed.*init_std"):
-        ld.solve(committee(1e-12))
+@pytest.mark.parametrize("stage", [{}, {"duration": 100, "noise": 3}])
+def test_a_solve_that_rounding_decides_says_so(stage):
+    """It fails or not by the sign of a rounding error in the units' distance."""
+    model = committee(1e-12)
+    with pytest.warns((RuntimeWarning, UserWarning), match="init_std"):
+        assert ld.solve(model.replace(stages=[model.stages[0].replace(**stage)])).doubts
 
 
 def test_a_small_start_that_is_resolved_does_not():

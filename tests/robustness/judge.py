@@ -6,6 +6,7 @@ import traceback
 import warnings
 from pathlib import Path
 
+import jax
 import numpy as np
 import oracle
 
@@ -51,7 +52,8 @@ def require_flagged_or_finite(result):
     """Of one solve or one run: all is finite, or all is NaN and the status says so."""
     for field in dataclasses.fields(result):
         if field.name not in _NEVER_NAN:
-            value = np.asarray(getattr(result, field.name))
+            parts = jax.tree.leaves(getattr(result, field.name))
+            value = np.concatenate([[], *map(np.ravel, parts)])
             fine = np.isfinite(value) if result.ok else np.isnan(value)
             require(fine.all(), f"status {result.status}, but see {field.name}")
 

@@ -144,7 +144,7 @@ def test_another_sweeps_folder_is_refused_untouched(tmp_path):
 
 def test_a_killed_sweep_resumes(tmp_path, solved):
     axes = AXES | {"beta": np.linspace(0, 1, 100).tolist()}
-    script = f"from test_sweep import run\nrun({axes}, out='grid')"
+    script = f"from studies.test_sweep import run\nrun({axes}, out='grid')"
     process = start_script(tmp_path, script)
     while process.poll() is None and not list(tmp_path.glob("grid/chunks/*.npz")):
         time.sleep(0.01)

@@ -59,7 +59,7 @@ def test_sweep_and_tune_give_what_solve_gives(x64, dtype, tmp_path, monkeypatch)
     monkeypatch.setenv("JAX_ENABLE_X64", str(int(not x64)))
     script = f"""
 with jax.enable_x64({x64}):
-    from test_sweep import PARAMS
+    from studies.test_sweep import PARAMS
     close = {{"rtol": 100 * np.finfo({dtype!r}).eps, "strict": True}}
     solution = ld.solve(PARAMS)
     grid = ld.sweep(PARAMS, {{"beta": [0.3, 1]}})

@@ -247,7 +247,7 @@ def test_the_same_code_resumes_in_another_process(tmp_path, monkeypatch):
     sweep(with_users_code(), tmp_path)
     monkeypatch.setenv("PYTHONHASHSEED", "random")
     script = (
-        "from test_sweep_resuming import sweep, with_users_code\n"
+        "from studies.test_sweep_resuming import sweep, with_users_code\n"
         "Plan.computation = stand_in(lambda values: 1 / 0)\n"
         "sweep(with_users_code(), '.')"
     )

@@ -24,9 +24,13 @@ def unfused(function: Function) -> Function:
     return _call(function)
 
 
+@jax.custom_jvp
 def held(array: Array) -> Array:
     """`array`, computed once and held in memory."""
     return unfused(lambda x: x)(array)
+
+
+held.defjvp(lambda arrays, changes: (held(*arrays), *changes))
 
 
 def compiled_whole(function: Function) -> Function:

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
-from .calls import held, unfused
+from .calls import unfused
 
 Shape = tuple[int, ...]
 Operation = Callable[..., Any]
@@ -58,16 +58,19 @@ def in_kernel(
         case "gather":
             return unfused(plain) if params["slice_sizes"] == (1,) else plain
         case "reshape" if len(params["new_sizes"]) < sum(n > 1 for n in shapes[0]):
-            return lambda x: plain(held(x))
+            return lambda x: plain(_held(x))
         case "reshape":
             return plain
     return plain if name in _KEPT else None
 
 
+_held = unfused(lambda x: x)
+
+
 def _on_flat(function: Operation, x: Array) -> Array:
     if jnp.ndim(x) < 2 or x.shape[-1] > _MOST_TERMS:
         return function(x)
-    return function(held(x).ravel()).reshape(x.shape)  # Short rows would stay scalar.
+    return function(_held(x).ravel()).reshape(x.shape)  # Short rows would stay scalar.
 
 
 def _sum(plain: Operation, shape: Shape, axes: tuple[int, ...]) -> Operation | None:
@@ -128,7 +131,7 @@ def _outer_products(axes: Any, left: Array, right: Array) -> Array:
 def _row_by_row(axes: Any, left: Array, right: Array) -> Array:
     left, right = _by_term(axes, left, right)
     rows, matrix = (x.reshape(len(x), -1).T for x in (left, right))
-    result = lax.map(partial(jnp.matmul, held(matrix)), rows)
+    result = lax.map(partial(jnp.matmul, _held(matrix)), rows)
     return result.reshape(*left.shape[1:], *right.shape[1:])
 
 
