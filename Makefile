@@ -3,26 +3,30 @@ NEWEST_PYTHON ?= $(PYTHON)
 BIN := .venv/bin
 READY := .venv/.installed
 
+# The slow tier is mostly compiling, of which these flags save a third where XLA has them.
+FLAGS := --xla_backend_optimization_level=1 --xla_cpu_use_fusion_emitters=false
+HASTY = $(shell XLA_FLAGS="$(FLAGS)" $(BIN)/python -c "import jax; jax.devices()" 2>/dev/null && echo $(FLAGS))
+
 .PHONY: demo test test-slow test-plain test-newest lint benchmark
 
 demo: $(READY)
 	$(BIN)/python examples/demo.py
 
 test: $(READY)
-	$(BIN)/pytest -n 2 --dist loadfile -m "not slow"
+	$(BIN)/pytest -n 2 --dist worksteal -m "not slow"
 
 test-slow: $(READY)
-	$(BIN)/pytest -n 2 --dist loadfile -m slow
+	XLA_FLAGS="$(HASTY)" $(BIN)/pytest -n 2 --dist worksteal -m slow
 
 test-plain: $(READY)
-	LORA_DYNAMICS_PLAIN_XLA=1 $(BIN)/pytest -n 2 -m core
+	LORA_DYNAMICS_PLAIN_XLA=1 $(BIN)/pytest -n 2 --dist worksteal -m core
 
 # The newest JAX may need a newer Python: make test-newest NEWEST_PYTHON=python3.13
 test-newest:
 	$(NEWEST_PYTHON) -m venv --clear .cache/newest
-	.cache/newest/bin/pip install --quiet --editable . hypothesis nbformat pytest pytest-xdist
+	.cache/newest/bin/pip install --quiet --no-compile --editable . hypothesis nbformat pytest pytest-xdist
 	.cache/newest/bin/pip list | grep -E '^(jax|diffrax) '
-	.cache/newest/bin/pytest -n 2 -m core
+	.cache/newest/bin/pytest -n 2 --dist worksteal -m core
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -47,6 +47,7 @@ PROGRAMS = {
 }
 
 
+@pytest.mark.core
 @needs_kernels
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_each_operation_keeps_its_value(name):

@@ -101,6 +101,7 @@ def test_a_tuning_as_a_table(command):
     assert found == pytest.approx(result["params"]["D"][1][0], rel=1e-12)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("always")
 @pytest.mark.parametrize(
     "job",
@@ -157,6 +158,7 @@ def test_bad_input_is_one_line(command, tmp_path, line, culprit):
     assert culprit in err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("axes", "labels"),
     [

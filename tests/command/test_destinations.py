@@ -118,6 +118,7 @@ def test_checking_leaves_nothing_behind(tmp_path):
     assert not any(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 def test_a_tilde_is_the_home_folder(command, home, tmp_path):
     ld.save("~/p.npz", 3)
     assert ld.load("~/p.npz") == ld.load(home / "p.npz") == 3

@@ -86,19 +86,16 @@ CONSTANT = MyPenalty(lambda s: jnp.nan)
 LATE = MyPenalty(lambda s: jnp.sqrt(s.Phi[0, 0] - 0.1))  # It drives Φ down.
 
 
-def slow(*values):
-    return pytest.param(*values, marks=pytest.mark.slow)
-
-
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("component", "engine"),
     [
         (LATE, "ode"),
-        slow(LATE, "tune"),
-        slow(CONSTANT, "sweep"),
-        slow(CONSTANT, "dense"),
-        slow(MyEntry(lambda s: ld.Change(h=jnp.log(-abs(s.h)))), "ode"),
-        slow(MyAdapter(lambda s, J, A: jnp.sqrt(0.5 - s.beta) * J), "reduced"),
+        (LATE, "tune"),
+        (CONSTANT, "sweep"),
+        (CONSTANT, "dense"),
+        (MyEntry(lambda s: ld.Change(h=jnp.log(-abs(s.h)))), "ode"),
+        (MyAdapter(lambda s, J, A: jnp.sqrt(0.5 - s.beta) * J), "reduced"),
     ],
 )
 def test_a_nan_is_named(component, engine):

@@ -92,6 +92,8 @@ def test_reduced_runs_follow_the_ode():
     assert abs(solution.gram[1] - solution.gram[0]).max() > 0.1
 
 
+@pytest.mark.core
+@pytest.mark.slow
 def test_a_penalty_on_the_size_is_weight_decay():
     params = ld.LoRAParams(
         K=2, M=1, source_duration=20, target_duration=20, init_std=0.3

@@ -111,6 +111,7 @@ def test_edited_header(case, rng, tmp_path):
         ld.load(path)
 
 
+@pytest.mark.slow
 @cases(15)
 def test_damaged_sweep_folder(case, rng, tmp_path):
     folder = shutil.copytree(FOLDER / "sweep", tmp_path / "sweep")

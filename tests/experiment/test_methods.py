@@ -31,6 +31,7 @@ def solved(weights, **changes):
     return ld.solve_lora(PARAMS.replace(**changes), start=start, rtol=1e-10)
 
 
+@pytest.mark.slow
 @given(seeds, st.floats(-2, 2), st.floats(0, 0.5))
 def test_gram_stays_a_gram_matrix_and_frozen_blocks_stay(seed, beta, noise):
     s = solved(weights(seed), beta=beta, noise=noise, weight_decay=0.02)
@@ -56,6 +57,7 @@ def test_permuting_and_flipping_units_changes_no_error(seed, order, signs):
     np.testing.assert_allclose(solved(after).error, solved(before).error, atol=1e-8)
 
 
+@pytest.mark.slow
 def test_full_rank_adapter_with_fixed_identity_is_full_fine_tuning():
     start = weights(0) | {"A": np.zeros((3, 30)), "D": np.eye(3)}
     lora, full = solved(start, beta=3**0.5, eta_D=0), solved(start, method="full")
@@ -65,6 +67,7 @@ def test_full_rank_adapter_with_fixed_identity_is_full_fine_tuning():
         np.testing.assert_allclose(adapted, getattr(full, name), atol=1e-8)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("method", "spared"), [("sdgm", np.argmax), ("inverse_sdgm", np.argmin)]
 )
@@ -76,6 +79,7 @@ def test_masks_spare_the_right_unit(method, spared):
     np.testing.assert_array_equal(moved > 1e-12, np.arange(3) != unit)
 
 
+@pytest.mark.slow
 def test_masked_fine_tuning_is_sdgm_with_a_direction_for_each_unit():
     masked = solved(weights(1), method="masked", frozen_units=1)
     sdgm = solved(weights(1), method="sdgm", frozen_units=1, beta=3**0.5)
@@ -117,6 +121,7 @@ def test_log_forms_cope_with_an_exact_student():
     assert np.isfinite(s.log_forgetting).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("std", [0.5, 1e200])
 def test_merging_and_perturbing_match_the_same_done_to_weights(std):
     w = weights(5)

@@ -38,6 +38,7 @@ def each_option_in_a_stage_of_its_own():
     return ld.Experiment(draw, stages)
 
 
+@pytest.mark.slow
 def test_theory_meets_simulation_with_each_option():
     experiment, times = each_option_in_a_stage_of_its_own(), np.linspace(0, 5, 11)
     solution, runs = (
@@ -101,6 +102,7 @@ def test_the_student_settles_between_the_teachers(option, share_of_A):
     assert perceptron(**option).R[-1, 0, 0] == pytest.approx(R, rel=1e-8)
 
 
+@pytest.mark.slow
 def test_the_slope_at_a_fixed_point_that_consolidation_makes_stiff():
     """Nothing moves, so only the bound on the step keeps the derivative stable."""
 
@@ -151,6 +153,7 @@ ALL = ld.LoRAParams(
 )  # fmt: skip
 
 
+@pytest.mark.slow
 def test_gradients_in_every_option_and_through_a_closure():
     @jax.jit
     @partial(jax.value_and_grad, argnums=(0, 1))
@@ -212,6 +215,7 @@ PARAMS = ld.LoRAParams(K=2, source_duration=20, target_duration=20, init_std=0.3
 TEACHERS = ld.Teachers.many(1, SIMILARITY)
 
 
+@pytest.mark.slow
 def test_an_adapter_is_merged_or_replaced_between_tasks():
     merged, replaced = (
         ld.sequence(PARAMS, TEACHERS, [0, 1, 2], adapter=how)

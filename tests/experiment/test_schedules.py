@@ -41,6 +41,7 @@ def reads_a_global(tau):
     return RATE + 0 * tau
 
 
+@pytest.mark.slow
 def test_a_function_is_what_it_computed_when_it_was_given(monkeypatch):
     def through_each_engine(model):
         options = {"times": [200], "progress": False}
@@ -58,6 +59,7 @@ def test_a_function_is_what_it_computed_when_it_was_given(monkeypatch):
     assert through_each_engine(old) == before
 
 
+@pytest.mark.slow
 def test_a_changed_array_or_formula_is_seen_too():
     table, shape = np.array([0.001, 0.002]), [jnp.add]
 
@@ -71,6 +73,7 @@ def test_a_changed_array_or_formula_is_seen_too():
     assert integral(rate) == pytest.approx(0.8, 1e-6)
 
 
+@pytest.mark.slow
 def test_new_functions_of_one_form_neither_compile_nor_stay(caplog):
     functions = [burst(0.1 * i, 10.0 + i, 12.5 + i) for i in range(1, 4)]
     integral(burst(0.5, 1.0, 2.0))
@@ -90,6 +93,7 @@ def test_no_burst_is_stepped_over(first, length):
     assert found == pytest.approx(0.9 * length, rel=1e-5)
 
 
+@pytest.mark.slow
 def test_a_burst_of_both_layers():
     rate = burst(0.9, 41, 42)
     draw = ld.Draw(K=2, teachers=ld.Teachers.single(M=1), init_std=0.3)
@@ -136,16 +140,17 @@ FORMS = {
     "staircase": (optax.exponential_decay(0.01, 50, 0.5, staircase=True), 0.9375),
     "warm-up": (optax.warmup_cosine_decay_schedule(0, 1, 0.2, 0.6), 0.3),
 }
-_QUICK = "period", "bell", "join", "index"
 
 
 @pytest.mark.parametrize(
-    "form",
-    [x if x in _QUICK else pytest.param(x, marks=pytest.mark.slow) for x in FORMS],
+    "group", [0, *(pytest.param(x, marks=pytest.mark.slow) for x in (1, 2, 3))]
 )
-def test_each_way_to_write_a_burst(form):
-    rate, area = FORMS[form]
-    assert integral(rate) == pytest.approx(area, rel=2e-5)
+def test_each_way_to_write_a_burst(group):
+    """Four stages, each with a form of its own, compile sooner than four experiments."""
+    rates, areas = zip(*list(FORMS.values())[group::4], strict=True)
+    stages = [ld.Stage(200, eta_J=rate) for rate in rates]
+    ends = ld.solve(ld.Experiment(START, stages, "linear")).R[::100, 0, 0]
+    np.testing.assert_allclose(np.diff(-np.log1p(-ends)), areas, rtol=2e-5)
 
 
 def _moving(x):
@@ -194,6 +199,7 @@ def test_the_slope_in_a_burst_of_no_height():
     assert jax.grad(forgetting)(0.0) == pytest.approx(-1.764, abs=1e-3)
 
 
+@pytest.mark.slow
 def test_scheduled_jumps_give_what_stages_give():
     draw = ld.Draw(2, ld.Teachers.pair(1, 0.5), 1, "cyclic", init_std=0.3)
     common = {"task": 1, "eta_h": 0.5, "eta_D": 0.5}
@@ -223,6 +229,7 @@ def test_a_function_that_cannot_be_read_warns_unless_its_jumps_are_declared():
     assert integral(declared) == pytest.approx(0.25, rel=1e-5)
 
 
+@pytest.mark.slow
 def test_too_many_jumps_keep_their_numbers_and_warn():
     def comb(period):
         return unit(lambda tau: 0.002 + 0.002 * (tau % period < period / 2))

@@ -109,6 +109,7 @@ def test_sdgm_forgets_least_at_equal_transfer():
     np.testing.assert_allclose(grid.transfer / grid.transfer[2], 1, rtol=0.02)
 
 
+@pytest.mark.slow
 def test_past_rank_M_transfer_saturates_and_forgetting_grows():
     grid = finals(follow_up, rank=[5, 10], seed=SEEDS)
     assert (grid.transfer[1] < 1.02 * grid.transfer[0]).all()

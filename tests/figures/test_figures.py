@@ -9,6 +9,7 @@ from lora_dynamics._command.main import main
 from lora_dynamics._figures.table import FIGURES
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", FIGURES)
 def test_quick_figure_is_drawn_from_its_files(name, tmp_path, capsys, monkeypatch):
     recipe, seen = FIGURES[name], {}

@@ -19,6 +19,7 @@ def _scratch(tmp_path, monkeypatch):
     plt.close("all")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
 def test_notebook_is_clean_and_draws(path):
     notebook = nbformat.read(path, as_version=4)

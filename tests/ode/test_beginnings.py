@@ -56,6 +56,7 @@ def adapting(entry, **changes):
 TIMES = np.append(1e-9, np.arange(2, 61, 2))
 
 
+@pytest.mark.slow
 def test_a_real_lora_start_learns_as_in_sgd():
     def solved(seed):
         return ld.solve(
@@ -77,6 +78,7 @@ def test_a_real_lora_start_learns_as_in_sgd():
     assert np.median(theory.error[:, -1, 1]) < 1e-3
 
 
+@pytest.mark.slow
 def test_each_new_adapter_has_overlaps_of_its_own_from_the_draw():
     def overlaps(**changes):
         draw = ld.Draw(2, ld.Teachers.pair(1, 1.0), 2, init_std=0.0, **changes)
@@ -95,6 +97,7 @@ def test_too_few_dimensions_for_a_new_adapter():
         adapting(ld.NewAdapter([[0]], 1, N=3))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "model",
     [
@@ -122,6 +125,7 @@ def committee(init_std):
     return ld.committee(3, 2, duration=12, eta_J=0.5, noise=30, init_std=init_std)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "model",
     [
@@ -182,6 +186,7 @@ assert bool(caught) == (sys.argv[2] == "32")
 """
 
 
+@pytest.mark.slow
 def test_a_seed_gives_one_start_in_either_precision(tmp_path):
     for bits in "32", "64":
         command = [sys.executable, "-c", FLOAT32, tmp_path / bits, bits]

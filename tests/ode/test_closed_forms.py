@@ -9,6 +9,7 @@ def soft_committee(K, M, Q, R, duration, **rates):
     return ld.solve(ld.Experiment(start, [ld.Stage(duration, **rates)]), rtol=1e-9)
 
 
+@pytest.mark.core
 @pytest.mark.parametrize("K", [2, 3, 5])
 def test_symmetric_plateau(K):
     eta = 1e-6

@@ -69,6 +69,7 @@ REALS = [
 REALS += ["source_duration", "target_duration"]
 
 
+@pytest.mark.core
 @pytest.mark.parametrize("name", REALS)
 def test_gradient_in_each_real_parameter(name):
     found = getattr(gradient(PARAMS, {"rtol": 1e-6, "atol": 1e-12}), name)
@@ -99,6 +100,7 @@ def test_gradient_at_edges(edge, name):
     assert np.sum(getattr(found, name)) == pytest.approx(expected, rel=1e-4)
 
 
+@pytest.mark.slow
 def test_the_plain_program_that_gpus_run_agrees(monkeypatch):
     expected = gradient(PARAMS, TIGHT)
     monkeypatch.setenv("LORA_DYNAMICS_PLAIN_XLA", "1")
@@ -140,6 +142,7 @@ def test_gradient_in_the_start_at_a_fixed_point(eta_h):
 start_gradient = jax.jit(jax.grad(from_start, (0, 1)))
 
 
+@pytest.mark.slow
 def test_mixed_second_derivative_across_stages():
     def in_beta(eta_J):
         return jax.grad(
@@ -164,6 +167,7 @@ def exact_logistic(x, times):
     return 1 / (1 + (1 / x[0] - 1) * jnp.exp(-x[1] * times))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("jacobian", [jax.jacfwd, jax.jacrev])
 def test_save_times_anywhere_in_a_block_of_steps(jacobian):
     at = jnp.array([0.1, 3.0]), jnp.sort(jnp.append(jnp.linspace(0, 1, 70), 0.5))
@@ -181,6 +185,7 @@ def test_save_times_anywhere_in_a_block_of_steps(jacobian):
         np.testing.assert_allclose(ours, np.broadcast_to(exact, ours.shape), atol=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("outer", [jax.jacfwd, jax.jacrev])
 @pytest.mark.parametrize("inner", [jax.jacfwd, jax.jacrev])
 def test_every_mixture_of_modes_against_a_closed_form(outer, inner):
@@ -199,6 +204,7 @@ def exact_noise_floor(eta, noise=1.0):
     return noise**2 * eta / (2 * (2 - eta))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("at", [(0.5,), (0.5, 0.7)], ids=["one number", "two"])
 def test_reverse_mode_twice_through_the_stages(at):
     def twice(function):
@@ -207,6 +213,7 @@ def test_reverse_mode_twice_through_the_stages(at):
     np.testing.assert_allclose(twice(noise_floor), twice(exact_noise_floor), rtol=1e-6)
 
 
+@pytest.mark.slow
 def test_a_schedule_may_close_over_a_batched_integer():
     def last_error(noise, halvings):
         return noise_floor(lambda tau: 0.5**halvings + 0 * tau, noise)

@@ -38,6 +38,7 @@ def test_running_out_of_steps_names_the_limit():
     assert solution.status == ld.Status.TOO_MANY_STEPS
 
 
+@pytest.mark.core
 def test_failed_lanes_spare_the_others():
     def lanes(noise, rates):
         return jax.vmap(lambda eta: ld.solve(with_rates(eta_J=eta, noise=noise)))(rates)

@@ -10,6 +10,7 @@ def outcomes(trials, count, name):
     return [attempt(*each, seed=0) for each in cases(trials, count) if each[0] == name]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", valid.QUICK)
 def test_valid_input_gives_right_answers(name):
     assert valid.RIGHT in outcomes(valid.QUICK, 40, name)

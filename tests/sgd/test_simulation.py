@@ -55,6 +55,7 @@ def test_mean_meets_the_theory_for_every_method_from_the_same_draw():
     assert_meets(simulate(experiment, times=times), ld.solve(experiment, times=times))
 
 
+@pytest.mark.slow
 def test_three_linear_tasks_with_a_merge_and_a_perturbation_meet_the_theory():
     teachers = ld.Teachers(0.7 * np.eye(3) + 0.3, [[1.0], [-1.0], [0.5]])
     entries = [ld.MergeAdapter(), ld.Perturb(0.5), ld.Perturb(0.3)]
@@ -68,6 +69,7 @@ def test_three_linear_tasks_with_a_merge_and_a_perturbation_meet_the_theory():
     assert_meets(simulate(experiment), ld.solve(experiment, times=TIMES))
 
 
+@pytest.mark.slow
 def test_gap_of_single_runs_falls_as_one_over_root_N():
     solution, sizes = theory(simulate(PARAMS).state(0)), [100, 1000, 10_000]
     gaps = [simulate(PARAMS, N=N).distance(solution, "gram").mean() for N in sizes]
@@ -109,6 +111,7 @@ class WrongChiSquared(Reduced):
         return super().length(pool, jnp.full_like(dimensions, self.N))
 
 
+@pytest.mark.slow
 def test_engines_agree_in_law_and_a_wrong_chi_squared_does_not(monkeypatch):
     dense = final_states("dense")
     assert stats.ks_2samp(dense, final_states("reduced")).pvalue.min() > 1e-3

@@ -39,7 +39,9 @@ def first_inputs(engine, key, W):
 gradient = jax.jit(jax.grad(loss), static_argnums=6)
 
 
-@pytest.mark.parametrize("activation", FUNCTIONS)
+@pytest.mark.parametrize(
+    "activation", [pytest.param("erf", marks=pytest.mark.core), "linear", "relu"]
+)
 @given(
     seed=words,
     steps=st.integers(1, Dense(jnp.asarray(N), N).steps),

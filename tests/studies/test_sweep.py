@@ -57,12 +57,14 @@ def test_each_point_is_its_solve_and_the_source_is_solved_once_a_seed(solved):
     assert_points_equal_solves(grid, AXES)
 
 
+@pytest.mark.slow
 def test_batched_lanes_as_on_a_gpu(monkeypatch):
     monkeypatch.setattr(sweep, "on_cpu", lambda: False)
     axes = {"beta": [0.5, 1, 1.5, 2, 2.5]}
     assert_points_equal_solves(run(axes, chunk_size=3), axes)
 
 
+@pytest.mark.slow
 def test_static_axes_pad_the_smaller_blocks():
     grid = run({"rank": [1, 2]}, keep=["error", "D"])
     assert_points_equal_solves(grid, {"rank": [1]}, ["error"])
@@ -71,6 +73,7 @@ def test_static_axes_pad_the_smaller_blocks():
     )
 
 
+@pytest.mark.slow
 def test_paths_into_an_experiment_and_times_that_move():
     axes = {"stages[1].duration": [5, 20]}
     grid = ld.sweep(PARAMS.experiment(), axes)
@@ -79,6 +82,7 @@ def test_paths_into_an_experiment_and_times_that_move():
     np.testing.assert_allclose(grid.error[1, 50::50], expected, atol=1e-10)
 
 
+@pytest.mark.slow
 def test_failed_point_spares_its_neighbours_values_and_gradients():
     axes = {"eta_D": [0.2, 1e12, 0.3]}
     with pytest.warns(RuntimeWarning, match="1 of 3 points failed"):
@@ -142,6 +146,7 @@ def test_another_sweeps_folder_is_refused_untouched(tmp_path):
     assert contents(tmp_path) == before
 
 
+@pytest.mark.slow
 def test_a_killed_sweep_resumes(tmp_path, solved):
     axes = AXES | {"beta": np.linspace(0, 1, 100).tolist()}
     script = f"from studies.test_sweep import run\nrun({axes}, out='grid')"
@@ -157,6 +162,7 @@ def test_a_killed_sweep_resumes(tmp_path, solved):
     xarray.testing.assert_identical(resumed, run(axes))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("runs", [None, 16])
 def test_doubts_are_kept_and_told_once(runs, tmp_path):
     params, axes = PARAMS.replace(N=50), {"eta_D": [0, 0.2]}  # D starts at 0.

@@ -22,6 +22,7 @@ def reach(target):
     return lambda s: jnp.sum((s.D[0] - target) ** 2) + 1e-9 * s.error[-1].sum()
 
 
+@pytest.mark.slow
 def test_finds_a_known_minimum_in_the_initial_D():
     target = np.array([[0.5], [1.4]])
     best = ld.tune(PARAMS, NAMES, reach(target), steps=60, bounds={"eta_A": (0.1, 0.3)})
@@ -60,6 +61,7 @@ def test_averages_over_axes():
     assert best.value < best.history[0]
 
 
+@pytest.mark.slow
 def test_front_meets_its_targets_and_forgets_less_as_they_loosen():
     bounds = {"similarity": (0.5, 0.5)}
     front = ld.front(PARAMS, NAMES, 3, steps=12, bounds=bounds)
