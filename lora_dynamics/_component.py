@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from . import _checks as checks
-from ._record import Real, Record
+from ._record import OrNone, Real, Record
 
 if TYPE_CHECKING:
     from ._state.layout import Layout
@@ -125,7 +125,7 @@ class Several(One):
         return tuple(map(super().__call__, items))
 
 
-class _Leaf(Real):
+class _NumbersOrRecords(Real):
     def __call__(self, value: Any) -> Any:
         parts = value if isinstance(value, list | tuple) and value else [value]
         if all(isinstance(part, Record | None) for part in parts):
@@ -134,10 +134,14 @@ class _Leaf(Real):
 
 
 def _field(name: str, annotation: str, given: Any) -> Any:
-    static = bool(_STATIC.search(annotation) and not _REAL.search(annotation))
+    real = _REAL.search(annotation)
+    static = bool(_STATIC.search(annotation) and not real)
     field = given if isinstance(given, dataclasses.Field) else eqx.field(default=given)
     static = static or field.metadata.get("static", False)
-    converter = _hashable if static else _Leaf(name, shape=None)
+    leaf = (
+        OrNone(Real(name, shape=None)) if real else _NumbersOrRecords(name, shape=None)
+    )
+    converter = _hashable if static else leaf
     field.metadata = {"converter": converter, **field.metadata} | {"static": static}  # pyright: ignore[reportAttributeAccessIssue]
     return field
 

@@ -113,7 +113,7 @@ def test_a_sweep_keeps_the_points_at_which_there_is_no_nan():
 @pytest.mark.slow
 def test_a_sound_component_is_not_blamed_for_a_divergence():
     sound = MyPenalty(lambda s: (s.h**2).sum())
-    wild = PARAMS.replace(penalties=sound, activation="linear", eta_A=1e3, beta=10)
+    wild = PARAMS.replace(penalties=sound, activation="linear", method="full", eta_J=50)
     with pytest.warns(RuntimeWarning, match="diverged"):
         assert not ld.solve(wild).ok
 
@@ -149,6 +149,8 @@ def test_fields_are_leaves_or_static_by_their_types():
     assert Mixed(2, units=np.arange(2)).units == (0, 1)
     with pytest.raises(ValueError, match=r"Mixed\.strength must be finite, got nan"):
         Mixed(2).replace(strength=np.nan)
+    with pytest.raises(TypeError, match=r"Mixed\.strength must be real, got Curve"):
+        Mixed(2, ld.Curve([0, 1]))
 
 
 @pytest.mark.parametrize("keyword", ["penalties", "optimizer", "adapter", "inputs"])

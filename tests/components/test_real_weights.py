@@ -120,7 +120,7 @@ def test_a_stiff_penalty_has_the_right_gradient_at_rest():
         start = ld.OrderParameters.from_blocks(
             Q=[[1.0]], R=[[0.0]], h=[[0.0]], D=scale * jnp.ones((1, 1))
         )
-        resting = ld.Stage(5, eta_D=1, penalties=Small(400.0))
+        resting = ld.Stage(5, eta_D=1, beta=0, penalties=Small(400.0))
         return ld.solve(ld.Experiment(start, [resting]), times=[0.01, 5]).D[:, 0, 0]
 
     np.testing.assert_allclose(jax.jacfwd(size)(0.0), [np.exp(-4), 0], atol=2e-2)

@@ -25,7 +25,9 @@ def test_gradients_match_finite_differences():
         up, down = (
             final(put(MODEL, {name: get(MODEL, name) + x})) for x in (1e-5, -1e-5)
         )
-        assert get(slopes, name).sum() == pytest.approx((up - down) / 2e-5, rel=1e-5)
+        assert get(slopes, name).sum() == pytest.approx(
+            float(up - down) / 2e-5, rel=1e-5
+        )
         assert abs(up - down) > 1e-9
 
 
@@ -34,7 +36,9 @@ def test_a_sweep_by_path_is_stored_and_resumed(tmp_path):
     axes = dict.fromkeys(PATHS, (0.1, 0.3))
     grid = ld.sweep(MODEL, axes, times=TIMES, rtol=1e-10, out=tmp_path)
     point = put(MODEL, dict(zip(PATHS, [0.3, 0.1], strict=True)))
-    assert grid.error[1, 0, -1].sum() == pytest.approx(final(point), rel=1e-8)
+    assert grid.error.values[1, 0, -1].sum() == pytest.approx(
+        float(final(point)), rel=1e-8
+    )
     assert ld.sweep(MODEL, axes, times=TIMES, rtol=1e-10, out=tmp_path).equals(grid)
     other = put(MODEL, {"stages[1].penalties[1].strength": 0.7})
     with pytest.raises(ValueError, match=r"differs in its .*penalties\[1\].strength"):

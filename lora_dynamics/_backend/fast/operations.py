@@ -48,6 +48,8 @@ def in_kernel(
             return plain if shapes[1] == (1,) else None
         case "rsqrt":  # XLA vectorises these two, but not its own rsqrt.
             return partial(_on_flat, unfused(lambda q: jnp.sqrt(q) / q))
+        case "empty" | "empty2":  # What the derivative of a branch leaves unused.
+            return partial(jnp.zeros, params.get("shape", ()), params["dtype"])
         case "while":  # A kernel's loop must carry a tuple.
             return plain if len(params["body_jaxpr"].out_avals) > 1 else None
         # Fused with their neighbours, the rest would divide to find each index.
