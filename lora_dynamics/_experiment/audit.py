@@ -12,12 +12,12 @@ from .._adapters.adapter import Adapter
 from .._backend import private
 from .._component import Component, require_engine, users_components
 from .._entries.entry import Entry, effect_of
-from .._penalties.penalties import anchored, terms_of
+from .._penalties.penalties import Term, anchored, count_anchors
 from .._penalties.penalty import Penalty
 from .._state.order_parameters import OrderParameters, adapted
 from .._tracing.program import digest, trace
 from .experiment import Experiment
-from .trees import kind_of, pick, stack
+from .trees import kind_of
 
 _last_seen: dict[Hashable, str] = {}
 
@@ -46,17 +46,16 @@ def audit(experiment: Experiment, engine: str) -> None:
 
 def behaviour(component: Component, state: OrderParameters) -> Any:
     """All that the engines ask of `component`."""
-    teachers = jnp.eye(state.v.size)
     if isinstance(component, Entry):
-        return effect_of(component, state, teachers)
+        effect = effect_of(component, state, jnp.eye(state.v.size))
+        parts = effect.mix, effect.fresh, effect.drawn
+        return parts, [x is None for x in parts], state.replace(**effect.updates)
     if isinstance(component, Penalty):
-        (term,) = pick(
-            terms_of([(jnp.ones(1), stack([component]))], state, teachers), 0
-        )
+        term = Term(component, np.ones(()), None, (0, count_anchors(component, state)))  # pyright: ignore[reportArgumentType]
         state = anchored([term], state)
         return state.gram, term.value(state), term.stiffness(state)
     assert isinstance(component, Adapter)
-    columns = state.layout.size + 1  # As many as there are of nothing else.
+    columns = state.layout.size + 1  # A length that no other axis has.
     rows = jnp.eye(state.layout.size, columns)
     state = state.replace(adapter=component)
     rows = adapted(state, rows[state.layout.J], rows[state.layout.A])

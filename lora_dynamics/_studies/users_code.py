@@ -93,7 +93,8 @@ class UsersCode:
             _traced(behaviour, [component, x], slopes=True) for x in outlines.values()
         ]
         method = "change" if isinstance(component, Entry) else "__call__"
-        return {"trained": getattr(component, "trained", None), method: code} | fields
+        traits = {x: getattr(component, x, None) for x in ("trained", "reads_teachers")}
+        return traits | {method: code} | fields
 
     def _subclass(self, value: Any) -> dict[str, Any]:
         """What a subclass of one of the library's records may have overridden."""
