@@ -78,7 +78,7 @@ def solve(
     checks.require_type("experiment", experiment, Experiment, LoRAParams)
     model = experiment
     checked_activation(model.activation)  # pyright: ignore[reportAttributeAccessIssue]
-    with stoppable():
+    with stoppable() as stop:
         accuracy = checked_accuracy(rtol, atol, max_steps)
         # Parameters alone need no more checks, and under jit their stages cost nothing.
         plain = type(model) is LoRAParams and not components_in(model)
@@ -94,6 +94,7 @@ def solve(
                 warn_when_run(solution.doubts)
             return solution
         status = int(solution.status)
+        stop.check()  # A solve that was cut short looks like one that failed.
         again = partial(solve_checked, model, times, accuracy)
         if status != Status.OK and (complaint := culprit(model, again)):
             raise ValueError(complaint)

@@ -16,6 +16,7 @@ from .._experiment.paths import put
 from .._interrupt import Stop, stoppable
 from .._ode.solve import solve
 from .._results.solution import Solution
+from .._returns import blameless
 from .._status import Status
 from .grid import Grid
 from .objectives import Objective
@@ -64,9 +65,12 @@ class Cases:
         # The two halves of the chain rule apart, so that one compiled gradient of the
         # solve serves every objective.
         def one(case: Model) -> Any:
-            solution, pull = jax.vjp(
-                lambda x: solve(put(case, x), **self._options), values
-            )
+            with (
+                blameless()
+            ):  # A descent steps back from a failure, whatever its cause.
+                solution, pull = jax.vjp(
+                    lambda x: solve(put(case, x), **self._options), values
+                )
             stop.check()
             value, weights = _value_and_slopes(objective, solution)
             numbers = value, *pull(weights), watch(solution)

@@ -111,6 +111,17 @@ def test_a_sweep_keeps_the_points_at_which_there_is_no_nan():
 
 
 @pytest.mark.slow
+def test_tuning_steps_back_from_a_nan():
+    model = using(LATE)
+    source, target = model.stages
+    model = model.replace(stages=[source, target.replace(duration=0.01)])
+    longest = {"objective": lambda s: -s.tau[-1], "steps": 2, "learning_rate": 8}
+    tuning = ld.tune(model, "stages[1].duration", **longest)
+    assert np.isnan(tuning.history[1])
+    assert np.isfinite(tuning.value)
+
+
+@pytest.mark.slow
 def test_a_sound_component_is_not_blamed_for_a_divergence():
     sound = MyPenalty(lambda s: (s.h**2).sum())
     wild = PARAMS.replace(penalties=sound, activation="linear", method="full", eta_J=50)

@@ -1,5 +1,7 @@
 """Users' components in files, which hold no code."""
 
+from pathlib import Path
+
 import equinox as eqx
 import numpy as np
 import pytest
@@ -32,6 +34,11 @@ def test_a_model_and_its_solution_load_whole(path):
     assert np.isnan(nothing.adapter.length).all()
     onward = loaded.replace(start=result.state()).first_adapter
     np.testing.assert_array_equal(onward.length, solution.adapter.length[-1])
+
+
+def test_a_file_of_version_2_opens():
+    stored = Path(__file__).parents[1] / "stored" / "version-2" / "components.npz"
+    assert eqx.tree_equal(ld.load(stored), experiment(ld.Stage(1), stage(2)))
 
 
 def test_an_unknown_class_is_named_and_can_be_passed(path):
