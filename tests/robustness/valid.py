@@ -113,12 +113,17 @@ def _start(experiment):
 
 
 def _require_a_reason_to_fail(experiment, solution):
-    """A failure is a fault if SciPy needs few steps."""
+    """A failure is a fault if SciPy needs few steps, from a start good to rounding.
+
+    From exact zeros it would stride over a motion, however fast, that rounding excites.
+    """
     if solution.status == ld.Status.INVALID:
         require(_largest(experiment) > 1e100, "valid input is called invalid")
         return
     with contextlib.suppress(oracle.GaveUp):
-        oracle.integrate(experiment, _start(experiment), budget=300, rtol=1e-10)
+        s = _start(experiment)
+        s = s._replace(gram=s.gram + 1e-16 * np.eye(len(s.gram)), D=s.D + 1e-16)
+        oracle.integrate(experiment, s, budget=300, rtol=1e-10)
         require(False, f"{flagged(solution.status)}, and SciPy solves it")
 
 
@@ -288,7 +293,7 @@ def sweep(c, names=("beta", "seed", "similarity"), gradient=()):
         grid, warned = heard(ld.sweep, params, axes, out=out, **options)
         xarray.testing.assert_identical(xarray.load_dataset(f"{out}/result.nc"), grid)
     require(warned == grid.status.any(), "a failure and its warning must go together")
-    for name, values in grid.drop_vars("status").items():
+    for name, values in grid.drop_vars(["status", "doubts"], errors="ignore").items():
         fine = xarray.where(grid.status == 0, np.isfinite(values), np.isnan(values))
         require(fine.all(), f"{name} does not follow the status")
     return _require_points(params, axes, grid.error.values, grid.status.values, times)
