@@ -3,22 +3,23 @@ NEWEST_PYTHON ?= $(PYTHON)
 BIN := .venv/bin
 READY := .venv/.installed
 
-# The slow tier is mostly compiling, of which these flags save a third where XLA has them.
+# The tests are mostly compiling, of which these flags save a third where XLA has them.
 FLAGS := --xla_backend_optimization_level=1 --xla_cpu_use_fusion_emitters=false
 HASTY = $(shell XLA_FLAGS="$(FLAGS)" $(BIN)/python -c "import jax; jax.devices()" 2>/dev/null && echo $(FLAGS))
 
-.PHONY: demo test test-slow test-plain test-newest lint benchmark
+.PHONY: demo test test-slow test-back-ends test-newest lint benchmark
 
 demo: $(READY)
 	$(BIN)/python examples/demo.py
 
 test: $(READY)
-	$(BIN)/pytest -n 2 --dist worksteal -m "not slow"
+	XLA_FLAGS="$(HASTY)" $(BIN)/pytest -n 2 --dist worksteal -m "not slow"
 
 test-slow: $(READY)
 	XLA_FLAGS="$(HASTY)" $(BIN)/pytest -n 2 --dist worksteal -m slow
 
-test-plain: $(READY)
+test-back-ends: $(READY)
+	$(BIN)/pytest -n 2 --dist worksteal -m core
 	LORA_DYNAMICS_PLAIN_XLA=1 $(BIN)/pytest -n 2 --dist worksteal -m core
 
 # The newest JAX may need a newer Python: make test-newest NEWEST_PYTHON=python3.13

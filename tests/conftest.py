@@ -9,6 +9,7 @@ os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.3")
 os.environ["MPLBACKEND"] = "Agg"
 
 import jax  # noqa: E402
+import pytest  # noqa: E402
 from hypothesis import settings  # noqa: E402
 
 import lora_dynamics  # noqa: E402, F401  (switches float64 on)
@@ -18,6 +19,20 @@ jax.config.update("jax_numpy_rank_promotion", "raise")
 signal.signal(signal.SIGINT, signal.default_int_handler)
 settings.register_profile("quick", max_examples=20, deadline=None, derandomize=True)
 settings.load_profile("quick")
+
+
+# In these folders running takes longer than compiling, or the compiled code is the subject.
+OPTIMISED = "backend", "figures", "linear", "manual", "sgd"
+HASTY = "jax_disable_most_optimizations"
+
+
+@pytest.fixture(autouse=True)
+def _compile_in_haste(request):
+    marked = any(map(request.node.get_closest_marker, ("core", "optimised")))
+    hasty = not marked and request.path.parent.name not in OPTIMISED
+    if hasty != jax.config.values.get(HASTY, hasty):
+        jax.config.update(HASTY, hasty)
+        jax.clear_caches()
 
 
 def pytest_make_parametrize_id(val, argname):

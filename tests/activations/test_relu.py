@@ -85,6 +85,7 @@ class Square(ld.Activation):
         return 4 * (C[0, 1] * self.I2(C[2:, 2:]) + 2 * crossed + 4 * chained)
 
 
+@pytest.mark.optimised
 @pytest.mark.slow
 @pytest.mark.parametrize(("activation", "eta"), [("relu", 0.8), (Square(), 0.03)])
 def test_theory_meets_simulation(activation, eta):

@@ -82,7 +82,6 @@ def test_only_the_checks_outside_loops_are_dropped():
         eqx.filter_jit(unchecked(in_loop))(jnp.array(-1.0))
 
 
-@pytest.mark.core
 @needs_kernels
 def test_a_solve_and_its_reverse_pass_are_kernels():
     """One operation that is not on the list would halve the speed, and pass all else."""

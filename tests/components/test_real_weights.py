@@ -81,6 +81,7 @@ def test_dense_steps_are_those_of_real_weights(size, monkeypatch):
     assert_reaches(runs.state(), w, teachers[:, 0], 1e-10)
 
 
+@pytest.mark.optimised
 @pytest.mark.slow
 def test_reduced_runs_follow_the_ode():
     model = experiment(ld.Stage(1, eta_J=0.3), stage(2, noise=0.5))
@@ -92,7 +93,6 @@ def test_reduced_runs_follow_the_ode():
     assert abs(solution.gram[1] - solution.gram[0]).max() > 0.1
 
 
-@pytest.mark.core
 @pytest.mark.slow
 def test_a_penalty_on_the_size_is_weight_decay():
     params = ld.LoRAParams(

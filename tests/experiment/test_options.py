@@ -38,6 +38,7 @@ def each_option_in_a_stage_of_its_own():
     return ld.Experiment(draw, stages)
 
 
+@pytest.mark.optimised
 @pytest.mark.slow
 def test_theory_meets_simulation_with_each_option():
     experiment, times = each_option_in_a_stage_of_its_own(), np.linspace(0, 5, 11)

@@ -222,6 +222,7 @@ def hidden_burst(tau):
     return moved - tau
 
 
+@pytest.mark.slow
 def test_a_function_that_cannot_be_read_warns_unless_its_jumps_are_declared():
     with pytest.warns(UserWarning, match="while.*eta_J.*with_breakpoints"):
         unit(hidden_burst)
@@ -229,6 +230,7 @@ def test_a_function_that_cannot_be_read_warns_unless_its_jumps_are_declared():
     assert integral(declared) == pytest.approx(0.25, rel=1e-5)
 
 
+@pytest.mark.optimised
 @pytest.mark.slow
 def test_too_many_jumps_keep_their_numbers_and_warn():
     def comb(period):

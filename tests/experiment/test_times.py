@@ -52,6 +52,7 @@ def test_a_time_shows_the_stages_of_no_length_that_lie_at_it(times):
     np.testing.assert_allclose(solution.stage_error, [[0.5, 0], [0, 0.5]], atol=1e-4)
 
 
+@pytest.mark.slow
 def test_so_it_does_under_sgd_and_between_stages():
     experiment = linear(ADAPT, SWITCHED_OFF, ADAPT.replace(beta=2.0))
     times = [29, 30, 31]
@@ -69,6 +70,7 @@ def test_the_slope_in_a_duration_of_zero():
     assert jax.grad(overlap)(0.0) == pytest.approx(0.4 * (1 - 0.5))
 
 
+@pytest.mark.slow
 def test_each_of_many_stages_works_on_its_own_times():
     rng = np.random.default_rng(0)
     durations, rates = rng.choice([0, 0.1, 0.3], 40), rng.uniform(0, 0.3, 40)

@@ -32,6 +32,7 @@ def test_committee_is_symmetric_and_then_specialises(seed):
     np.testing.assert_array_equal(assignment @ assignment.T, np.eye(3))
 
 
+@pytest.mark.slow
 def test_gap_from_sgd_falls_as_the_root_of_N():
     model = committee(GRADED, duration=10)
     theory = ld.solve(model)
@@ -88,6 +89,7 @@ def test_onset_is_inversely_proportional_to_beta():
     np.testing.assert_allclose(scaled / scaled.sel(beta=1), 1, rtol=0.1)
 
 
+@pytest.mark.slow
 def test_adapter_leaves_its_plateau_when_sgd_does():
     params = ld.LoRAParams(init_std=PRINTED_STD)
     start = ld.solve(params.replace(target_duration=0)).state()
@@ -100,6 +102,7 @@ def test_adapter_leaves_its_plateau_when_sgd_does():
     assert np.median(times) == pytest.approx(expected, rel=0.1)
 
 
+@pytest.mark.slow
 def test_sdgm_forgets_least_at_equal_transfer():
     grid = finals(follow_up, method=METHODS, similarity=[0.3, 0.7], seed=SEEDS)
     lora, sdgm, full, inverse = grid.forgetting

@@ -34,6 +34,7 @@ def test_notebook_is_clean_and_draws(path):
         plt.figure(number).canvas.draw()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", EXAMPLES)
 def test_example_saves_a_picture(name, tmp_path):
     runpy.run_path(str(ROOT / "examples" / f"{name}.py"))

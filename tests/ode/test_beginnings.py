@@ -56,6 +56,7 @@ def adapting(entry, **changes):
 TIMES = np.append(1e-9, np.arange(2, 61, 2))
 
 
+@pytest.mark.optimised
 @pytest.mark.slow
 def test_a_real_lora_start_learns_as_in_sgd():
     def solved(seed):
@@ -115,6 +116,7 @@ def test_an_adapter_that_can_never_move_warns(model):
     np.testing.assert_allclose(solution.error[:, 1], 0.5)
 
 
+@pytest.mark.slow
 def test_it_warns_under_sgd_too_but_not_of_a_beta_of_zero():
     with pytest.warns(UserWarning, match="can never move"):
         ld.simulate(adapting(ld.NewAdapter([[0]], 0)), N=400, runs=100, times=TIMES)
@@ -125,6 +127,7 @@ def committee(init_std):
     return ld.committee(3, 2, duration=12, eta_J=0.5, noise=30, init_std=init_std)
 
 
+@pytest.mark.optimised
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "model",
@@ -149,6 +152,7 @@ def test_twins_that_only_rounding_parts_are_doubted():
     assert not tiny_start(twins.replace(h=np.array([[[1, 2.0]]])), apart, accuracy, ok)
 
 
+@pytest.mark.optimised
 @pytest.mark.parametrize("stage", [{}, {"duration": 100, "noise": 3}])
 def test_a_solve_that_rounding_decides_says_so(stage):
     """It fails or not by the sign of a rounding error in the units' distance."""
@@ -157,6 +161,7 @@ def test_a_solve_that_rounding_decides_says_so(stage):
         assert ld.solve(model.replace(stages=[model.stages[0].replace(**stage)])).doubts
 
 
+@pytest.mark.optimised
 def test_a_small_start_that_is_resolved_does_not():
     tight = {"rtol": 1e-10, "atol": 1e-20}
     for model, promised in (

@@ -95,6 +95,7 @@ def test_float32_says_so_and_solves():
     assert float(error) == pytest.approx(1 / 6, rel=1e-3)
 
 
+@pytest.mark.optimised
 @pytest.mark.slow
 def test_a_stiff_problem_and_saturated_units_solve_at_the_defaults():
     assert ld.solve(ld.LoRAParams(K=3, beta=32)).ok
