@@ -124,7 +124,9 @@ def test_tuning_steps_back_from_a_nan():
 @pytest.mark.slow
 def test_a_sound_component_is_not_blamed_for_a_divergence():
     sound = MyPenalty(lambda s: (s.h**2).sum())
-    wild = PARAMS.replace(penalties=sound, activation="linear", method="full", eta_J=50)
+    wild = PARAMS.replace(
+        penalties=sound, activation="linear", method="full", eta_J=500, eta_h=0
+    )
     with pytest.warns(RuntimeWarning, match="diverged"):
         assert not ld.solve(wild).ok
 
