@@ -20,7 +20,7 @@ test-slow: $(READY)
 
 test-back-ends: $(READY)
 	$(BIN)/pytest -n 2 --dist worksteal -m core tests/backend tests/ode/test_closed_forms.py
-	LORA_DYNAMICS_PLAIN_XLA=1 $(BIN)/pytest -n 2 --dist worksteal -m core
+	LORA_DYNAMICS_PLAIN_XLA=1 XLA_FLAGS="$(HASTY)" $(BIN)/pytest -n 2 --dist worksteal -m core
 
 # The newest JAX may need a newer Python: make test-newest NEWEST_PYTHON=python3.13
 test-newest:

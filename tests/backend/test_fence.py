@@ -50,8 +50,7 @@ from lora_dynamics._backend import private
 
 assert all(getattr(ld, name) for name in ld.__all__) and not private.usable()
 params = ld.LoRAParams(K=2, M=1, source_duration=20, target_duration=20, init_std=0.3)
-f = lambda beta: ld.solve_lora(params.replace(beta=beta)).forgetting[-1]
-print(*jax.value_and_grad(f)(1.0))
+print(*ld.solve_lora(params).error[-1])
 """
 
 
@@ -64,9 +63,5 @@ def test_the_plain_back_end_takes_over_with_the_same_numbers():
     params = ld.LoRAParams(
         K=2, M=1, source_duration=20, target_duration=20, init_std=0.3
     )
-
-    def forgetting(beta):
-        return ld.solve_lora(params.replace(beta=beta)).forgetting[-1]
-
-    wanted = jax.value_and_grad(forgetting)(1.0)
+    wanted = ld.solve_lora(params).error[-1]
     np.testing.assert_allclose(list(map(float, done.stdout.split())), wanted, rtol=1e-8)

@@ -100,6 +100,7 @@ def test_gradient_at_edges(edge, name):
     assert np.sum(getattr(found, name)) == pytest.approx(expected, rel=1e-4)
 
 
+@pytest.mark.optimised
 @pytest.mark.slow
 def test_the_plain_program_that_gpus_run_agrees(monkeypatch):
     expected = gradient(PARAMS, TIGHT)

@@ -101,6 +101,7 @@ def test_front_ends_with_the_targets_begun(press_in_solve, solve, kept):
     assert_array_equal(front.forgetting, np.full(kept, whole.forgetting[0]))
 
 
+@pytest.mark.optimised
 @pytest.mark.slow
 def test_a_long_solve_is_cut_short(monkeypatch):
     most, steps, ended = 2**22, [], threading.Event()

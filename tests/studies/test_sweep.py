@@ -146,6 +146,7 @@ def test_another_sweeps_folder_is_refused_untouched(tmp_path):
     assert contents(tmp_path) == before
 
 
+@pytest.mark.optimised
 @pytest.mark.slow
 def test_a_killed_sweep_resumes(tmp_path, solved):
     axes = AXES | {"beta": np.linspace(0, 1, 100).tolist()}

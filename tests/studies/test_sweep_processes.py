@@ -44,6 +44,7 @@ def together(tmp_path, monkeypatch):
     return run
 
 
+@pytest.mark.optimised
 @pytest.mark.slow
 def test_two_processes_share_one_sweep(tmp_path, together):
     ld.save(tmp_path / "params.npz", PARAMS)
@@ -102,6 +103,7 @@ if me == 0:
     assert not list(tmp_path.glob("other/chunks/*"))
 
 
+@pytest.mark.optimised
 @pytest.mark.slow
 def test_an_exception_in_one_process_ends_both(together):
     first, second = together(SWEEP + "sweep(forever if me else lambda values: 1 / 0)")
@@ -109,6 +111,7 @@ def test_an_exception_in_one_process_ends_both(together):
     assert "Process 0 failed with ZeroDivisionError" in second[1]
 
 
+@pytest.mark.optimised
 @pytest.mark.slow
 def test_a_slow_process_is_waited_for(together):
     script = (
@@ -146,6 +149,7 @@ ENDLESS = {
 }
 
 
+@pytest.mark.optimised
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", ENDLESS)
 def test_ctrl_c_ends_work_that_would_take_minutes(kind, tmp_path):

@@ -244,6 +244,7 @@ def test_a_callback_cannot_be_shown_to_be_the_same(tmp_path):
     assert_refused(lambda: sweep(model, tmp_path), tmp_path, "resumed: .* callback")
 
 
+@pytest.mark.optimised
 @pytest.mark.slow
 def test_the_same_code_resumes_in_another_process(tmp_path, monkeypatch):
     sweep(with_users_code(), tmp_path)

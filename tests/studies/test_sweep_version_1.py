@@ -98,6 +98,7 @@ def test_it_opens_and_says_why_it_cannot_resume(name, tmp_path):
     assert np.isfinite(xarray.load_dataset(folder / "result.nc").error).all()
 
 
+@pytest.mark.optimised
 @pytest.mark.parametrize(
     "name",
     [
@@ -117,6 +118,7 @@ def test_old_and_new_chunks_make_what_a_new_sweep_gives(name, tmp_path):
     assert old.items() < contents(folder / "chunks").items()
 
 
+@pytest.mark.optimised
 @pytest.mark.slow
 def test_points_that_ran_out_of_steps_are_solved_again(tmp_path):
     folder = copied("few-steps", tmp_path)
