@@ -94,9 +94,10 @@ def solve(
                 warn_when_run(solution.doubts)
             return solution
         status = int(solution.status)
-        stop.check()  # A solve that was cut short looks like one that failed.
+        # A solve that was cut short looks like one that failed.
+        failed = status != Status.OK and not stop.flags[0]
         again = partial(solve_checked, model, times, accuracy)
-        if status != Status.OK and (complaint := culprit(model, again)):
+        if failed and (complaint := culprit(model, again)):
             raise ValueError(complaint)
     if status != Status.OK:
         model.experiment()  # Names a bad value that `jax.tree.map` has put in.
