@@ -28,7 +28,7 @@ from ._optimizers.optimizer import Optimizer as Optimizer
 from ._penalties.penalty import Penalty as Penalty
 from ._results.simulation import Simulation as Simulation
 from ._results.solution import Solution as Solution
-from ._sgd.simulate import simulate as simulate
+from ._simulate import simulate as simulate
 from ._state.draw import Draw as Draw
 from ._state.order_parameters import OrderParameters as OrderParameters
 from ._state.teachers import Teachers as Teachers

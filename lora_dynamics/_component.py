@@ -31,7 +31,10 @@ class Component(Record):
     stored_as: ClassVar[str] = ""
     """Its name in files. By default that of the class."""
     engines: ClassVar[Collection[str] | None] = None
-    """Which of `"ode"`, `"reduced"` and `"dense"` can run it. None stands for all."""
+    """Which of `"ode"`, `"reduced"` and `"dense"` can run it. None stands for all.
+
+    The diffusion runs whatever the ODE does.
+    """
     reads_teachers: ClassVar[bool] = True
     """If not, it is spared their real overlaps, and a sweep may share more stages."""
 
@@ -96,8 +99,9 @@ def users_components(tree: Any) -> list[Component]:
 
 
 def require_engine(tree: Any, engine: str) -> None:
+    names = {engine, "ode"} if engine == "diffusion" else {engine}
     for each in components_in(tree):
-        if each.engines is not None and engine not in each.engines:
+        if each.engines is not None and names.isdisjoint(each.engines):
             others = " or ".join(map(repr, each.engines)) or "none of the engines"
             raise ValueError(
                 f"The engine {engine!r} cannot run {type(each).__name__}, which runs "

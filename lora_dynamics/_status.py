@@ -50,6 +50,8 @@ class Doubt(enum.IntFlag):
     TIED_JUMPS = 2
     IDLE_ADAPTER = 4
     TINY_START = 8
+    SMALL_N = 16
+    LONG_STEP = 32
 
     @property
     def message(self) -> str:
@@ -74,5 +76,13 @@ _DOUBTS = {
     Doubt.TINY_START: (
         "The start is so small that atol or rounding may have decided when the units "
         "learn and part ways. Lower atol, and if this warning stays, raise init_std."
+    ),
+    Doubt.SMALL_N: (
+        "N is too small for the diffusion approximation: one step of SGD is no longer a "
+        "small change. Use engine='reduced', which is exact, and quick at such an N."
+    ),
+    Doubt.LONG_STEP: (
+        "The diffusion's step is long for the fastest motion in these runs, so their "
+        "spread may be too small. Pass a smaller dtau."
     ),
 }

@@ -4,13 +4,14 @@ There are two back ends, with the same numbers. `fast/` leans on private parts o
 and diffrax, which `private.py` alone reaches. `plain.py` needs none of them.
 """
 
-from .controller import piece_at
+from .controller import piece_at, stop_requested
 from .failure import nan_unless
 from .fast.calls import held, unfused
 from .fast.one_kernel import one_kernel
 from .fast.one_number import forward_in_one_number
 from .integrate import integrate, varies
 from .lanes import in_all_lanes, of_all_lanes
+from .loop import repeat
 from .problem import Accuracy, Problem, System
 
 __all__ = [
@@ -25,6 +26,8 @@ __all__ = [
     "of_all_lanes",
     "one_kernel",
     "piece_at",
+    "repeat",
+    "stop_requested",
     "unfused",
     "varies",
 ]

@@ -26,7 +26,8 @@ TOLERANCES = {
     "atol": "absolute tolerance (1e-12)",
     "max_steps": "most solver steps in a stage (65536)",
 }
-_ENGINE = {"engine": "reduced (the default) or dense"}
+_DTAU = {"dtau": "the diffusion's step (from the fastest rate)"}
+_ENGINE = {"engine": "reduced (the default), dense or diffusion"} | _DTAU
 COMMANDS = {
     "solve": ("Solve the ODEs of the two-task problem.", _TIMES | TOLERANCES),
     "simulate": ("Run online SGD.", _TIMES | {"runs": "how many runs (8)"} | _ENGINE),
@@ -52,7 +53,11 @@ COMMANDS = {
             "over": "axes to average over, as in sweep",
             "steps": "updates to make (80)",
             "learning_rate": "of Adam (0.1)",
+            "runs": "tune a finite network, by so many runs of the diffusion",
+            "engine": "diffusion, which --runs implies",
+            "quantile": "of those runs, in place of their mean",
         }
+        | _DTAU
         | TOLERANCES,
     ),
 }

@@ -19,6 +19,8 @@ from .arguments import PARAMETERS, TOLERANCES
 if TYPE_CHECKING:
     import xarray
 
+_QUANTILES = (0.05, 0.25, 0.75, 0.95)
+
 
 class Report(NamedTuple):
     table: str
@@ -67,7 +69,14 @@ def _solve(params: ld.LoRAParams, **options: Any) -> Report:
 
 
 def _simulate(params: ld.LoRAParams, runs: int = 8, **options: Any) -> Report:
-    return _series(ld.simulate(params, runs=runs, **options))
+    result = ld.simulate(params, runs=runs, **options)
+
+    def draw() -> Any:
+        theory = ld.solve_lora(params, times=options.get("times"))
+        shown = [theory, result] if theory.ok else [result]  # If not, it has warned.
+        return ld.plot.errors(*shown, quantiles=_QUANTILES)
+
+    return _series(result)._replace(draw=draw)
 
 
 def _series(result: "ld.Solution | ld.Simulation") -> Report:
@@ -126,23 +135,25 @@ def _tune(
     names: Any = ("beta",),
     target_error: float | None = None,
     weight: float | None = None,
+    quantile: float | None = None,
     **options: Any,
 ) -> Report:
+    if quantile is not None and "runs" not in options:
+        raise ValueError(f"quantile={quantile} needs runs as well")
     if target_error is None:
-        objective = ld.trade_off(0.5 if weight is None else weight)
+        objective = ld.trade_off(0.5 if weight is None else weight, quantile=quantile)
     elif weight is None:
-        objective = ld.least_forgetting(target_error)
+        objective = ld.least_forgetting(target_error, quantile=quantile)
     else:
         raise ValueError("give target_error or weight, not both")
     tuning = ld.tune(params, names, objective, **options)
     tuned = {name: getattr(tuning.params, name) for name in tuning.path}
     data = {"params": tuned, "value": tuning.value, "history": tuning.history}
-    accuracy = {name: options[name] for name in TOLERANCES if name in options}
     table, interrupted = repr(tuning), tuning.interrupted
     if not interrupted:
         try:  # `tune` has told of any doubts.
             with warnings.catch_warnings(action="ignore"):
-                table += f"\n{ld.solve_lora(tuning.params, **accuracy)!r}"
+                table += f"\n{_rerun(tuning.params, options)!r}"
         except KeyboardInterrupt:
             interrupted = True
     return Report(
@@ -153,6 +164,13 @@ def _tune(
         archive=tuning.params,
         interrupted=interrupted,
     )
+
+
+def _rerun(params: ld.LoRAParams, options: dict[str, Any]) -> Any:
+    own = {x: options[x] for x in (*TOLERANCES, "runs", "dtau") if x in options}
+    if "runs" in own:
+        return ld.simulate(params, engine="diffusion", **own)
+    return ld.solve_lora(params, **own)
 
 
 def _plain(value: Any) -> Any:

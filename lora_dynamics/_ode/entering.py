@@ -1,5 +1,6 @@
 """What the entries of a stage do to the order parameters."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -7,11 +8,14 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from .._entries.entry import Entry, effect_of
+from .._entries.entry import Effect, Entry, effect_of
 from .._experiment.timetable import Timetable
 from .._state.bartlett import gaussian_rows, normals, normals_needed
 from .._state.draw import seed_key
 from .._state.order_parameters import OrderParameters, mix_rows
+
+AddFresh = Callable[[OrderParameters, Effect, Array, Array], OrderParameters]
+"""Adds an entry's random rows, given the stage and the entry's place in it."""
 
 
 class Chance(NamedTuple):
@@ -22,25 +26,31 @@ class Chance(NamedTuple):
     first_stage: int
     """The place in the experiment of the timetable's first stage."""
 
+    def add_fresh(
+        self, state: OrderParameters, effect: Effect, stage: Array, place: Array
+    ) -> OrderParameters:
+        rows, fresh, drawn = state.layout, effect.fresh, effect.drawn
+        assert fresh is not None
+        J, A = fresh[rows.J], fresh[rows.A]
+        if drawn is not None:
+            N, seed, first = self._replace(**drawn)
+            key = jax.random.fold_in(seed_key(seed), first + stage)
+            state = _with_drawn_A(state, A, jax.random.fold_in(key, place), N)
+        variances = rows.per_row(J, A * (drawn is None)) ** 2
+        return state.replace(gram=state.gram + jnp.diag(variances))
+
 
 def enter(
-    state: OrderParameters, timetable: Timetable, stage: Array, chance: Chance
+    state: OrderParameters, timetable: Timetable, stage: Array, add_fresh: AddFresh
 ) -> OrderParameters:
     def apply(carry: tuple[OrderParameters, Array], entry: Entry) -> tuple:
         state, place = carry
-        mix, fresh, updates, drawn = effect_of(entry, state, timetable.teachers)
-        rows = state.layout
-        if mix is not None:
-            state = mix_rows(state, rows.own, mix, of=slice(None))
-        if fresh is not None:
-            J, A = fresh[rows.J], fresh[rows.A]
-            if drawn is not None:
-                N, seed, first = chance._replace(**drawn)
-                key = jax.random.fold_in(seed_key(seed), first + stage)
-                state = _with_drawn_A(state, A, jax.random.fold_in(key, place), N)
-            variances = rows.per_row(J, A * (drawn is None)) ** 2
-            state = state.replace(gram=state.gram + jnp.diag(variances))
-        return state.replace(**updates), place + 1
+        effect = effect_of(entry, state, timetable.teachers)
+        if effect.mix is not None:
+            state = mix_rows(state, state.layout.own, effect.mix, of=slice(None))
+        if effect.fresh is not None:
+            state = add_fresh(state, effect, stage, place)
+        return state.replace(**effect.updates), place + 1
 
     return timetable.enter(stage, (state, jnp.zeros((), "uint32")), apply)[0]
 

@@ -7,7 +7,7 @@ from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Float, Int
 
 from .._activations.activation import Activation
-from .._backend import Accuracy, Problem, System, integrate
+from .._backend import Accuracy, Problem, System, integrate, piece_at
 from .._experiment.rule import Rule
 from .._penalties.penalties import anchored, released
 from .._penalties.penalty import Anchored
@@ -29,14 +29,15 @@ def flow(
     state: OrderParameters,
     rule: Rule,
     fractions: Float[Array, " time"],
+    varied: Array,
     g: Activation,
     accuracy: Accuracy,
-    varied: Array,
 ) -> tuple[OrderParameters, Report]:
     """The states at `fractions` of one stage.
 
     The solver's time runs from 0 to 1, so the duration is one more factor of the vector
-    field, and has the right derivative even when it is zero.
+    field, and has the right derivative even when it is zero. If `varied` is 0, the stage is
+    left out of all derivatives.
     """
     state = anchored(rule.penalties, state)
     moving = numbers_of(state, ["gram", *rule.rates(state).numbers])
@@ -55,10 +56,7 @@ def flow(
         if pieces is None:
             now = rule.at(time)
         else:
-            fraction, pace, taus = pieces.moment(
-                time, rule.duration, len(rule.functions)
-            )
-            now = rule.at(fraction, taus)._replace(duration=pace * rule.duration)
+            now = pieces.rule_at(rule, time, piece_at(pieces.knots, time))
         return state_of(y, still, now), now
 
     @jax.jit  # Traced once, however often the solver asks.

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax.lax import stop_gradient
 from jaxtyping import Array, Float
 
-from .._backend import piece_at
+from .._experiment.rule import Rule
 from .breaks import Breaks, margin_of
 
 
@@ -24,11 +24,9 @@ class Pieces(NamedTuple):
     fractions: Float[Array, " edge"]
     owners: Float[Array, " edge"]
 
-    def moment(
-        self, time: Array, duration: Array, functions: int
-    ) -> tuple[Array, Array, list[Array]]:
-        """The fraction of the stage, its pace, and the τ at which to read each function."""
-        piece = piece_at(self.knots, time)
+    def rule_at(self, rule: Rule, time: Array, piece: Array) -> Rule:
+        """The constants that hold then. Its duration is the τ in a unit of this time."""
+        duration = rule.duration
         (first, last), (begins, ends), (owner, _) = (
             jax.lax.dynamic_slice_in_dim(edges, piece, 2) for edges in self
         )
@@ -43,7 +41,8 @@ class Pieces(NamedTuple):
             clipped = jnp.maximum(jnp.minimum(tau, ends * duration - margin), low)
             return _with_slope_of(tau, clipped)
 
-        return fraction, pace, list(map(inside, range(functions)))
+        now = rule.at(fraction, list(map(inside, range(len(rule.functions)))))
+        return now._replace(duration=pace * duration)
 
     def solver_times(self, fractions: Array) -> Array:
         """A time at a break belongs to the piece that ends there."""

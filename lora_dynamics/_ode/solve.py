@@ -7,7 +7,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.flatten_util import ravel_pytree
 from jaxtyping import Array
 
 from .. import _checks as checks
@@ -15,9 +14,6 @@ from .._activations.named import activation_of, checked_activation
 from .._backend import (
     Accuracy,
     forward_in_one_number,
-    held,
-    nan_unless,
-    one_kernel,
     varies,
 )
 from .._component import components_in
@@ -25,7 +21,6 @@ from .._experiment.audit import audit
 from .._experiment.experiment import Experiment, Model, initial_state
 from .._experiment.function import has_functions
 from .._experiment.lora import LoRAParams
-from .._experiment.rule import Lesson, lessons
 from .._experiment.times import (
     Clock,
     Times,
@@ -37,18 +32,21 @@ from .._experiment.times import (
 )
 from .._experiment.timetable import timetable_of
 from .._interrupt import stoppable
-from .._results.doubts import combined, idle_adapter, tiny_start, warn_of, warn_when_run
-from .._results.result import first_failure, measures
+from .._results.doubts import tiny_start, warn_of, warn_when_run
 from .._results.solution import Solution
 from .._returns import culprit
 from .._state.draw import Draw
-from .._state.order_parameters import OrderParameters, with_teachers
+from .._state.order_parameters import OrderParameters
 from .._status import Status
 from .entering import Chance
-from .equations import error
-from .trajectory import Trajectory, follow, joined, shown, unflattened
+from .flow import flow
+from .observe import observe
+from .trajectory import Trajectory, follow, joined, unflattened
 
 MAX_STEPS = 2**16
+
+# GPUs would otherwise round the products of float32 numbers to ten bits.
+full_precision = partial(jax.default_matmul_precision, "highest")
 
 
 def solve(
@@ -159,10 +157,6 @@ def require_room(experiment: Experiment, times: Array | None) -> None:
     )
 
 
-# GPUs would otherwise round the products of float32 numbers to ten bits.
-_full_precision = partial(jax.default_matmul_precision, "highest")
-
-
 @jax.jit
 @forward_in_one_number
 def solve_checked(
@@ -173,21 +167,21 @@ def solve_checked(
 ) -> Solution:
     """Solve the stages that follow those in `done`, from `solve_first_stages`."""
     experiment = model.experiment()
-    with _full_precision():
+    with full_precision():
         start, teachers = initial_state(experiment.start, experiment.first_adapter)
         clock, state, first = clock_of(times, experiment), start, 0
         if done is not None:
             state, first = unflattened(done.ends[-1], start), len(done.reports.status)
         rest = _follow(experiment, first, state, teachers, clock, times, accuracy)
         trajectory = rest if done is None else joined(done, rest, clock.stage < first)
-        return measure(experiment, start, teachers, clock, trajectory, accuracy)
+        return _solution(experiment, start, teachers, clock, trajectory, accuracy)
 
 
 def solve_first_stages(
     experiment: Experiment, times: Array | None, accuracy: Accuracy
 ) -> Trajectory:
     """Solve `experiment` as the beginning of a longer one, to which `times` belong."""
-    with _full_precision():
+    with full_precision():
         if times is not None:
             times = jnp.minimum(times, stage_ends(experiment.stages)[-1])
         start, teachers = initial_state(experiment.start, experiment.first_adapter)
@@ -214,10 +208,11 @@ def _follow(
     draw = experiment.start if isinstance(experiment.start, Draw) else None
     N, seed = (1000.0, 0.0) if draw is None else (draw.N, draw.seed)
     chance = Chance(jnp.asarray(N), jnp.asarray(seed), first)
-    return follow(start, timetable, clock, chance, g, accuracy, varied)
+    through = partial(flow, g=g, accuracy=accuracy)
+    return follow(start, timetable, clock, first, chance.add_fresh, through, varied)
 
 
-def measure(
+def _solution(
     experiment: Experiment,
     start: OrderParameters,
     teachers: Array,
@@ -225,43 +220,11 @@ def measure(
     trajectory: Trajectory,
     accuracy: Accuracy,
 ) -> Solution:
-    """The solution that `trajectory`, which is in the teachers' basis, stands for."""
-    _, entered, ends, (status, steps, doubts) = trajectory
-    # Each part of the result would otherwise compute it again.
-    saved = held(shown(trajectory, clock, start))
-    g = activation_of(experiment.activation)
-
-    outline = experiment.outline()
-
-    @one_kernel
-    def on_task(flat: Array, lesson: Lesson) -> Array:
-        return error(unflattened(flat, outline), lesson, g)
-
-    @jax.vmap
-    def errors(flat: Array) -> Array:
-        return jax.vmap(partial(on_task, flat))(lessons(teachers, start.v))
-
-    count = len(clock.tau)
-    states = jnp.concatenate([saved, ends, ravel_pytree(start)[0][None]])
-    both = errors(states)
-    saved = jax.vmap(lambda x: with_teachers(unflattened(x, start), teachers))(saved)
-    values = measures(both[:count], both[count:-1], both[-1], experiment.stages, clock)
-
-    status = jnp.where(clock.valid, first_failure(status), int(Status.INVALID))
-    # An invalid teacher that no stage shows is seen only here.
-    unseen = (status == int(Status.OK)) & ~jnp.isfinite(both).all()
-    status = jnp.where(unseen, int(Status.INVALID), status)
+    fields = observe(experiment, start, teachers, clock, trajectory)
     entered, ends = (
-        unflattened(jax.lax.stop_gradient(x), start) for x in (entered, ends)
+        unflattened(jax.lax.stop_gradient(x), start)
+        for x in (trajectory.entered, trajectory.ends)
     )
-    doubts = combined(doubts) | idle_adapter(experiment.stages, ends)
-    ok = status == int(Status.OK)
-    doubts = jnp.where(ok, doubts, 0) | tiny_start(entered, ends, accuracy, ok)
-    return Solution(
-        **nan_unless(ok, vars(saved) | values),
-        tau=clock.tau,
-        stage_end=stage_ends(experiment.stages),
-        status=status,
-        doubts=doubts,
-        steps=steps.sum(),
-    )
+    ok = fields["status"] == int(Status.OK)
+    fields["doubts"] |= tiny_start(entered, ends, accuracy, ok)
+    return Solution(**fields, steps=trajectory.reports.steps.sum())

@@ -1,5 +1,6 @@
 """The order parameters through a sequence of stages."""
 
+from collections.abc import Callable
 from itertools import accumulate
 from typing import Any, NamedTuple
 
@@ -9,14 +10,13 @@ import numpy as np
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Float
 
-from .._activations.activation import Activation
-from .._backend import Accuracy
+from .._experiment.rule import Rule
 from .._experiment.times import Clock
 from .._experiment.timetable import Timetable
 from .._experiment.trees import pick
 from .._state.order_parameters import OrderParameters
-from .entering import Chance, enter
-from .flow import Report, flow
+from .entering import AddFresh, enter
+from .flow import Report
 
 
 class Trajectory(NamedTuple):
@@ -31,33 +31,37 @@ class Trajectory(NamedTuple):
     reports: Report
 
 
+Flow = Callable[[OrderParameters, Rule, Array, Any], tuple[OrderParameters, Report]]
+"""Gives the states at some fractions of a stage."""
+
+
 def follow(
     start: OrderParameters,
     timetable: Timetable,
     clock: Clock,
-    chance: Chance,
-    g: Activation,
-    accuracy: Accuracy,
-    varied: Float[Array, " stage"],
+    first_stage: int,
+    add_fresh: AddFresh,
+    flow: Flow,
+    settings: Any,
 ) -> Trajectory:
-    """Run the stages. Those where `varied` is 0 are left out of all derivatives."""
+    """Run the stages. Each gives `flow` its own row of the `settings`."""
     flat_start, unravel = ravel_pytree(start)
     _, unravel_rule = ravel_pytree(pick(timetable.rules, 0))
 
     def run_stage(flat_state: Array, inputs: tuple) -> tuple[Array, tuple]:
-        stage, flat_rule, fractions, varied = inputs
-        state = enter(unravel(flat_state), timetable, stage, chance)
+        stage, flat_rule, fractions, setting = inputs
+        state = enter(unravel(flat_state), timetable, stage, add_fresh)
         rule, fractions = unravel_rule(flat_rule), jnp.append(fractions, 1.0)
-        states, report = flow(state, rule, fractions, g, accuracy, varied)
+        states, report = flow(state, rule, fractions, setting)
         flat = _flatten_each(states)
         return flat[-1], (flat[:-1], ravel_pytree(state)[0], flat[-1], report)
 
     stages = jnp.arange(len(timetable.kind))
-    firsts, fractions = clock.windows(chance.first_stage + stages)
-    inputs = stages, _flatten_each(timetable.rules), fractions, varied
+    firsts, fractions = clock.windows(first_stage + stages)
+    inputs = stages, _flatten_each(timetable.rules), fractions, settings
     _, (windows, entered, ends, reports) = jax.lax.scan(run_stage, flat_start, inputs)
 
-    own = jnp.clip(clock.stage - chance.first_stage, 0, len(stages) - 1)
+    own = jnp.clip(clock.stage - first_stage, 0, len(stages) - 1)
     place = jnp.clip(jnp.arange(len(own)) - firsts[own], 0, clock.most - 1)
     return Trajectory(windows[own, place], entered, ends, reports)
 

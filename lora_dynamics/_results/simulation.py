@@ -1,8 +1,10 @@
 """The result of a simulation."""
 
 import dataclasses
+from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
@@ -19,12 +21,14 @@ _SERIES = (
     *("stage_error", "forgetting_matrix", "stage_end", "tau", "v", "plastic", "gamma"),
 )
 
+Statistic = Float[np.ndarray, "time ..."] | Float[Array, "time ..."]
+
 
 class Simulation(Result):
     """Runs of SGD: the attributes of `Solution`, each with a leading axis of runs.
 
-    A run that diverged has that `status`, and is NaN in all but its times. `mean` and
-    `spread` leave it out.
+    A run that diverged has that `status`, and is NaN in all but its times. `mean`,
+    `spread` and `quantile` leave it out. They work under `jit` and `grad` too.
 
     Attributes:
         weights: From the dense engine, the final `"J"` [runs, K, N], `"A"`
@@ -35,15 +39,29 @@ class Simulation(Result):
 
     @property
     def runs(self) -> int:
-        return len(self.status)
+        return self.status.shape[-1]
 
-    def mean(self, name: str = "error") -> Float[np.ndarray, "time ..."]:
+    def mean(self, name: str = "error") -> Statistic:
         """The mean over the runs of the attribute `name`."""
-        return self._survivors(name, "mean", 1).mean(axis=0)
+        xp, values = self._over_runs(name, "mean", 1)
+        return xp.nanmean(values, axis=0)
 
-    def spread(self, name: str = "error") -> Float[np.ndarray, "time ..."]:
+    def spread(self, name: str = "error") -> Statistic:
         """Its standard deviation; divide by √runs for the standard error of the mean."""
-        return self._survivors(name, "spread", 2).std(axis=0, ddof=1)
+        xp, values = self._over_runs(name, "spread", 2)
+        variance = xp.nanvar(values, axis=0, ddof=1)
+        # Where all runs agree, the root's infinite slope would spoil every gradient.
+        return xp.where(variance == 0, 0, xp.sqrt(xp.where(variance == 0, 1, variance)))
+
+    def quantile(self, q: Any, name: str = "error") -> Statistic:
+        """The value below which the share `q` of the runs lie. A list adds a first axis."""
+        shares = checks.real("q", q, checks.PROBABILITY, shape=None)
+        if shares.ndim > 1:
+            raise ValueError(f"q must be a number or a list, got shape {shares.shape}.")
+        xp, values = self._over_runs(name, "quantile", 1)
+        return (jnp if checks.is_traced(shares) else xp).nanquantile(
+            values, shares, axis=0
+        )
 
     def distance(
         self, solution: Solution, name: str = "error"
@@ -76,15 +94,17 @@ class Simulation(Result):
             raise ValueError(f"Run {run} has no state. {self.message}")
         return pick(self._states(), (run, index))
 
-    def _survivors(self, name: str, purpose: str, fewest: int) -> np.ndarray:
-        values = np.asarray(getattr(self, checks.choice("name", name, _SERIES)))
-        values = values[np.asarray(self.ok)]
-        if len(values) < fewest:
+    def _over_runs(self, name: str, purpose: str, fewest: int) -> tuple[Any, Any]:
+        """The library to use, and the attribute with its runs first. NaN is left out."""
+        values = getattr(self, checks.choice("name", name, _SERIES))
+        if checks.is_traced((values, self.status)) or self.status.ndim > 1:
+            return jnp, jnp.moveaxis(values, self.status.ndim - 1, 0)
+        if (count := np.count_nonzero(self.ok)) < fewest:
             raise ValueError(
                 f"A {purpose} needs at least {fewest} of the runs to succeed, got "
-                f"{len(values)} of {self.runs}."
+                f"{count} of {self.runs}."
             )
-        return values
+        return np, np.asarray(values)[np.asarray(self.ok)]
 
     def __repr__(self) -> str:
         sizes = f"K={self.K}, M={self.M}, rank={self.rank}, {self.tau.shape[-1]} times"

@@ -4,6 +4,7 @@ from functools import partial
 from typing import Any
 
 import jax.numpy as jnp
+from jaxtyping import Array
 
 from .. import _checks as checks
 from .._experiment.audit import audit
@@ -16,17 +17,11 @@ from .driver import MAX_STEPS, fittings
 from .engine import Engine
 from .reduced import Reduced
 
-ENGINES = ("reduced", "dense")
-MAX_RUNS = 2**32
-"""Runs are numbered by 32 bits."""
-
 
 def checked_engines(
     experiment: Experiment, name: str | None, N: Any, data: Any
 ) -> list[Engine]:
     """The engine of each task."""
-    if name is not None:
-        checks.choice("engine", name, ENGINES)
     audit(experiment, name or ("reduced" if data is None else "dense"))
     if data is None:
         engines = [_gaussian(experiment, name, N)] * experiment.start.tasks
@@ -41,13 +36,18 @@ def checked_engines(
     return engines
 
 
-def _gaussian(experiment: Experiment, name: str | None, N: Any) -> Engine:
+def checked_dimension(experiment: Experiment, N: Any) -> Array:
     if N is None:
         raise ValueError(
             "N must be given: order parameters do not say in which dimension to simulate."
         )
     N = checks.real("N", N, checks.COUNT)
-    require_dimensions(N, _rows(experiment))
+    require_dimensions(N, count_rows(experiment))
+    return N
+
+
+def _gaussian(experiment: Experiment, name: str | None, N: Any) -> Engine:
+    N = checked_dimension(experiment, N)
     return Dense(jnp.asarray(N), int(N)) if name == "dense" else Reduced(jnp.asarray(N))
 
 
@@ -73,7 +73,7 @@ def _on_data(
 
 
 def require_room(experiment: Experiment, engine: Engine, runs: int, times: int) -> None:
-    start, rows = experiment.start, _rows(experiment)
+    start, rows = experiment.start, count_rows(experiment)
     engines = [fit(engine) for _, fit in fittings(experiment)]
     block = max(each.block for each in engines)
     batch_size = max(each.batch_size for each in engines)
@@ -91,7 +91,7 @@ def require_room(experiment: Experiment, engine: Engine, runs: int, times: int) 
     )
 
 
-def _rows(experiment: Experiment) -> int:
+def count_rows(experiment: Experiment) -> int:
     count = partial(count_anchors, state=experiment.outline())
     anchors = (sum(map(count, stage.all_penalties)) for stage in experiment.stages)
     return experiment.start.layout.size + max(anchors)

@@ -4,7 +4,7 @@ from functools import partial
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, PRNGKeyArray
 
 from .._adapters.adapter import Adapter
 from .._experiment.experiment import initial_state
@@ -30,26 +30,32 @@ def begin(
 
     On a user's data there are no teachers.
     """
-    root = jax.random.key_data(seed_key(seed))
 
     def one_run(run: Array) -> tuple[Weights, Array]:
-        own = subkey(root, _STARTS, run)
-        generator = jax.random.wrap_key_data(subkey(own, 0), impl="threefry2x32")
+        _, generator, for_rows = keys_of_run(seed, run)
         state, teachers = initial_state(
             start, adapter, generator if independent else None
         )
         if isinstance(engine, Dataset) and isinstance(start, Draw):
-            W, v = _gaussian_rows(start, subkey(own, 1), engine), state.v[:, :0]
+            W, v = _gaussian_rows(start, for_rows, engine), state.v[:, :0]
         else:
-            W = engine.place(_factor(state.gram), len(teachers), subkey(own, 1))
+            W = engine.place(_factor(state.gram), len(teachers), for_rows)
             v = state.v
         weights = Weights.of(W, state)._replace(v=v)
         return weights, teachers[: v.size, : v.size]
 
     weights, teachers = jax.vmap(one_run)(jnp.arange(runs if independent else 1))
     weights = jax.tree.map(lambda x: jnp.broadcast_to(x, (runs, *x.shape[1:])), weights)
-    keys = jax.vmap(lambda run: subkey(root, _SGD, run))(jnp.arange(runs))
+    keys = jax.vmap(lambda run: keys_of_run(seed, run)[0])(jnp.arange(runs))
     return weights, keys, teachers[0]
+
+
+def keys_of_run(seed: Array, run: Array) -> tuple[Key, PRNGKeyArray, Key]:
+    """For its training, for a start of its own, and for the directions of its rows."""
+    root = jax.random.key_data(seed_key(seed))
+    own = subkey(root, _STARTS, run)
+    generator = jax.random.wrap_key_data(subkey(own, 0), impl="threefry2x32")
+    return subkey(root, _SGD, run), generator, subkey(own, 1)
 
 
 def _factor(gram: Float[Array, "n n"]) -> Float[Array, "n n"]:

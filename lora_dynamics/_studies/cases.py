@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sized
+from functools import partial
 from itertools import islice
 from typing import Any, NamedTuple, TypeVar
 
@@ -15,8 +16,10 @@ from .._experiment.experiment import Model
 from .._experiment.paths import put
 from .._interrupt import Stop, stoppable
 from .._ode.solve import solve
-from .._results.solution import Solution
+from .._results.doubts import combined
+from .._results.result import Result
 from .._returns import blameless
+from .._simulate import simulate
 from .._status import Status
 from .grid import Grid
 from .objectives import Objective
@@ -26,7 +29,7 @@ MAX_CASES = 10**5
 """Each is solved and differentiated at every step."""
 
 Values = dict[str, Any]
-Watch = Callable[[Solution], Values]
+Watch = Callable[[Result], Values]
 """Gives further numbers to average, besides the objective."""
 
 Outcome = TypeVar("Outcome")
@@ -48,16 +51,16 @@ class Evaluation(NamedTuple):
 class Cases:
     """`model` at each point of `over`, made as they are needed."""
 
-    def __init__(self, model: Model, over: Any, solve_options: dict[str, Any]) -> None:
+    def __init__(self, model: Model, over: Any, options: dict[str, Any]) -> None:
         self.grid = Grid(model, _few_enough({} if over is None else over), "over")
-        self._options = solve_options
+        self._run = _runner(options)
 
     def __iter__(self) -> Iterator[Model]:
         points = self.grid.points(list(self.grid.axes))
         return (put(self.grid.model, point) for point in points)
 
-    def solutions(self, stop: Stop) -> Iterator[Solution]:
-        return self._map(lambda case: solve(case, **self._options), stop)
+    def solutions(self, stop: Stop) -> Iterator[Result]:
+        return self._map(self._run, stop)
 
     def evaluate(
         self, objective: Objective, watch: Watch, values: Values, stop: Stop
@@ -68,9 +71,7 @@ class Cases:
             with (
                 blameless()
             ):  # A descent steps back from a failure, whatever its cause.
-                solution, pull = jax.vjp(
-                    lambda x: solve(put(case, x), **self._options), values
-                )
+                solution, pull = jax.vjp(lambda x: self._run(put(case, x)), values)
             stop.check()
             value, weights = _value_and_slopes(objective, solution)
             numbers = value, *pull(weights), watch(solution)
@@ -81,7 +82,10 @@ class Cases:
             for numbers, its_status, its_doubts in self._map(one, stop):
                 shares = jax.tree.map(lambda x: x / self.grid.size, numbers)
                 total = jax.tree.map(np.add, total, shares) if total else shares
-                status, doubts = max(status, int(its_status)), doubts | int(its_doubts)
+                status, doubts = (
+                    max(status, int(its_status.max())),
+                    doubts | int(combined(its_doubts)),
+                )
         assert total is not None
         value, gradient, watched = total
         return Evaluation(float(value), gradient, watched, Status(status), doubts)
@@ -95,6 +99,20 @@ class Cases:
         for outcome in in_parallel(until_stopped, self):
             stop.check()
             yield outcome
+
+
+def _runner(options: dict[str, Any]) -> Callable[[Model], Result]:
+    if options.get("runs") is None and options.get("engine") is None:
+        return partial(
+            solve, **{k: x for k, x in options.items() if k not in ("runs", "engine")}
+        )
+    if (engine := options.get("engine") or "diffusion") != "diffusion":
+        raise ValueError(
+            f"engine must be 'diffusion' to have gradients, got {engine!r}."
+        )
+    if options.get("runs") is None:
+        raise ValueError("engine='diffusion' needs runs as well, such as runs=32.")
+    return partial(simulate, **options | {"engine": engine})
 
 
 def _few_enough(over: Any) -> dict[str, Any]:
@@ -117,8 +135,8 @@ def _few_enough(over: Any) -> dict[str, Any]:
     return axes
 
 
-def _value_and_slopes(objective: Objective, solution: Solution) -> tuple[Array, Any]:
-    def number(solution: Solution) -> Array:
+def _value_and_slopes(objective: Objective, solution: Result) -> tuple[Array, Any]:
+    def number(solution: Result) -> Array:
         value = objective(solution)
         if not isinstance(value, jax.Array):
             value = checks.real("The value of objective", value, shape=None)

@@ -54,7 +54,9 @@ class Columns:
         self.dimensions = {name: (*per_run, *DIMENSIONS[name]) for name in keep}
         for name in keep:
             for parameter in gradient:
-                self.dimensions[derivative_name(name, parameter)] = DIMENSIONS[name]
+                self.dimensions[derivative_name(name, parameter)] = self.dimensions[
+                    name
+                ]
         # `doubts` is last, because the rows of format version 1 end before it.
         self.dimensions |= {"status": per_run, "elapsed": ("tau",), "doubts": per_run}
         self.shapes = {

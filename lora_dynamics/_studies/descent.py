@@ -156,6 +156,7 @@ def interruptible() -> Iterator[Stop]:
 def quiet_solves() -> Iterator[None]:
     """A failed step is expected, and shows in the history. Doubts are told at the end."""
     with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", r"\d+ of \d+ runs failed")
         for cause in *Status, *Doubt:
             warnings.filterwarnings("ignore", re.escape(cause.message))
         yield

@@ -12,8 +12,7 @@ from .. import _checks as checks
 from .._experiment.experiment import Experiment, Model
 from .._experiment.lora import LoRAParams
 from .._interrupt import Stop
-from .._results.result import ERROR_FLOOR
-from .._results.solution import Solution
+from .._results.result import ERROR_FLOOR, Result
 from .._status import Status
 from .cases import Cases, Values
 from .descent import (
@@ -92,14 +91,20 @@ def _spread(count: int, cases: Cases, stop: Stop) -> np.ndarray:
     ends = np.full(2, ERROR_FLOOR)
     with quiet_solves():
         for solution in cases.solutions(stop):
-            require_solved(Status(int(solution.status)))
-            last = solution.error[-1, 1]
-            ends = np.maximum(ends, [1.01 * last, last + solution.transfer[-1]])
+            require_solved(Status(int(solution.status.max())))
+            last, transfer = _final(solution, "error")[1], _final(solution, "transfer")
+            ends = np.maximum(ends, [1.01 * last, last + transfer])
     return np.geomspace(ends[0], ends[1], count, endpoint=False)
 
 
-def _finals(target: float, solution: Solution) -> Values:
-    finals = {name: np.asarray(getattr(solution, name))[-1] for name in _MEASURES}
+def _final(result: Result, name: str) -> np.ndarray:
+    """Averaged over any runs."""
+    runs = tuple(range(result.status.ndim))
+    return np.asarray(getattr(result, name)).mean(axis=runs)[-1]
+
+
+def _finals(target: float, result: Result) -> Values:
+    finals = {name: _final(result, name) for name in _MEASURES}
     return finals | {"missed": float(finals["error"][1] > target)}
 
 

@@ -18,7 +18,7 @@ from .._experiment.paths import differentiable, put
 from .._experiment.times import checked_times, count_times
 from .._ode.solve import require_room, solve_checked
 from .._returns import culprit
-from .._sgd.request import ENGINES, MAX_RUNS
+from .._simulate import MAX_RUNS, require_engine_for
 from .._state.order_parameters import OrderParameters
 from .._storage.encoding import encode
 from .._storage.sweep_folder import hash_of, sweep_stamp
@@ -48,6 +48,7 @@ class Plan:
         gradient: Sequence[str],
         runs: int | None,
         engine: str | None,
+        dtau: Any,
         start: OrderParameters | None,
         accuracy: Accuracy,
     ) -> None:
@@ -59,9 +60,12 @@ class Plan:
         gradient = list(differentiable(model, gradient, "gradient"))
         _require_compatible(grid, keep, gradient, runs, engine)
         runs = None if runs is None else checks.integer("runs", runs, 1, MAX_RUNS)
-        engine = None if engine is None else checks.choice("engine", engine, ENGINES)
+        require_engine_for(engine, dtau)
         self.keep, self.gradient, self.start = keep, gradient, start
-        self.runs, self._engine, self._accuracy = runs, engine, accuracy
+        self.runs, self._accuracy = runs, accuracy
+        self._simulation = {"runs": runs, "engine": engine}
+        if dtau is not None:
+            self._simulation["dtau"] = float(dtau)
 
         self.variants = grid.variants()
         self.experiments = experiments = [x.experiment(start) for x in self.variants]
@@ -93,7 +97,7 @@ class Plan:
             "keep": keep,
             "gradient": gradient,
             "start": start,
-            "simulation": runs and {"runs": runs, "engine": engine},
+            "simulation": runs and self._simulation,
             "tolerances": None if runs else tolerances,
             "precision": self.columns.dtype.name,
         }
@@ -106,8 +110,10 @@ class Plan:
     ) -> Callable[[Model, points.Values, int], points.Values]:
         """From a variant, the values at some points and their count, to what is kept."""
         if self.runs:
-            options = {"engine": self._engine, "times": self.times, "start": self.start}
-            return partial(points.simulated, keep=self.keep, runs=self.runs, **options)
+            options = self._simulation | {"times": self.times, "start": self.start}
+            return partial(
+                points.simulated, keep=self.keep, gradient=self.gradient, **options
+            )
         wanted, sharing = (self.keep, self.gradient), (self._shared, self._early)
         known = type(self.grid.model) in (Experiment, LoRAParams)
         code = None if known else hash_of(self.identity["dict"]["model"])
@@ -142,8 +148,11 @@ def _require_compatible(
     runs: int | None,
     engine: str | None,
 ) -> None:
-    if gradient and runs is not None:
-        raise ValueError(f"gradient needs the theory, but runs={runs} simulates.")
+    if gradient and runs is not None and engine != "diffusion":
+        raise ValueError(
+            f"gradient needs the theory, but runs={runs} simulates. Leave runs out, or "
+            "pass engine='diffusion'."
+        )
     if engine is not None and runs is None:
         raise ValueError(f"engine={engine!r} needs runs as well, to simulate.")
     if both := set(keep) & set(grid.axes):

@@ -21,8 +21,9 @@ from .._experiment.trees import pick
 from .._interrupt import stoppable
 from .._ode.solve import solve_checked, solve_first_stages
 from .._ode.trajectory import Trajectory
+from .._results.result import Result
 from .._returns import blameless
-from .._sgd.simulate import simulate
+from .._simulate import simulate
 from .._state.order_parameters import OrderParameters
 from .columns import derivative_name
 from .sharing import fingerprint
@@ -32,16 +33,21 @@ Values = dict[str, np.ndarray]
 
 
 def simulated(
-    variant: Model, values: Values, count: int, keep: Sequence[str], **options: Any
+    variant: Model,
+    values: Values,
+    count: int,
+    keep: Sequence[str],
+    gradient: Sequence[str],
+    **options: Any,
 ) -> Values:
     def one(index: int) -> dict[str, Any]:
         check_stop()
+        model = put(variant, pick(values, index))
         with blameless():  # One point must not stop the others.
-            runs = simulate(
-                put(variant, pick(values, index)), progress=False, **options
+            outputs = _kept(
+                partial(simulate, progress=False, **options), model, keep, gradient
             )
-        kept = {name: getattr(runs, name) for name in (*keep, "status", "doubts")}
-        return kept | {"elapsed": runs.tau[0]}
+        return outputs | {"elapsed": outputs["elapsed"][0]}
 
     return _stacked([one(index) for index in range(count)])
 
@@ -138,16 +144,26 @@ def _first(_: Any, fixed: Any, experiment: Experiment) -> Trajectory:
 def _point(wanted: Any, fixed: Any, job: Any) -> dict[str, Array]:
     (keep, gradient, _), (variant, start, times, accuracy) = wanted, fixed
     values, done = job
-    model = put(variant, values)
 
+    def solved(model: Model) -> Result:
+        return solve_checked(model.experiment(start), times, accuracy, done)
+
+    return _kept(solved, put(variant, values), keep, gradient)
+
+
+def _kept(
+    run: Callable[[Model], Result],
+    model: Model,
+    keep: Sequence[str],
+    gradient: Sequence[str],
+) -> dict[str, Array]:
     def kept(varied: dict[str, Array]) -> tuple[dict[str, Array], dict[str, Array]]:
-        experiment = put(model, varied).experiment(start)
-        solution = solve_checked(experiment, times, accuracy, done)
-        outputs = {name: getattr(solution, name) for name in keep}
+        result = run(put(model, varied))
+        outputs = {name: getattr(result, name) for name in keep}
         return outputs, outputs | {
-            "status": solution.status,
-            "doubts": solution.doubts,
-            "elapsed": solution.tau,
+            "status": result.status,
+            "doubts": result.doubts,
+            "elapsed": result.tau,
         }
 
     if not gradient:

@@ -32,6 +32,7 @@ def sweep(
     gradient: Sequence[str] = (),
     runs: int | None = None,
     engine: str | None = None,
+    dtau: Any = None,
     start: OrderParameters | None = None,
     rtol: Any = None,
     atol: Any = None,
@@ -54,7 +55,7 @@ def sweep(
         keep: The attributes of each solution to keep.
         gradient: Parameters in which to differentiate all that is kept. The variables
             are named like `dforgetting_dbeta`.
-        runs, engine: Simulate this many runs at each point, in place of solving.
+        runs, engine, dtau: `simulate` so many runs at each point, in place of solving.
         start, rtol, atol, max_steps: As in `solve`.
         out: A folder for the finished chunks and `result.nc`. The same call resumes,
             after Ctrl-C too.
@@ -67,7 +68,9 @@ def sweep(
     with teamwork() as team:
         out = None if out is None else checks.output_path("out", out)
         accuracy = checked_accuracy(rtol, atol, max_steps)
-        plan = Plan(model, axes, times, keep, gradient, runs, engine, start, accuracy)
+        plan = Plan(
+            model, axes, times, keep, gradient, runs, engine, dtau, start, accuracy
+        )
         if chunk_size is None:
             chunk_size = default_chunk_size(plan)
         chunk_size = checks.integer("chunk_size", chunk_size, 1, 2**16)

@@ -80,7 +80,9 @@ def tune(
         over: Axes over which to average the objective: `{"seed": range(4)}`.
         bounds: Narrower limits for some parameters: `{"beta": (0, 3)}`.
         progress: Show a bar on stderr.
-        **solve_options: Passed to `solve`: `times`, `start`, `rtol` and so on.
+        **solve_options: Passed to `solve`: `times`, `start`, `rtol` and so on. With
+            `runs=` they go to `simulate` with `engine="diffusion"`, and the objective is
+            given that `Simulation`. Its noise is the same at every step.
     """
     checks.require_type("model", model, Experiment, LoRAParams)
     checks.require_type("objective", objective, Callable)  # pyright: ignore[reportArgumentType]

@@ -1,7 +1,7 @@
 """Quantities through time: lines for theory, and bands for simulation."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -27,6 +27,7 @@ def errors(
     task: int | None = None,
     log: bool = False,
     label: str | None = None,
+    quantiles: Sequence[float] | None = None,
     **line: Any,
 ) -> Axes:
     """Each task's error, with the switches marked: `errors(solution, runs)`.
@@ -39,9 +40,12 @@ def errors(
         task: Draw this task's error alone.
         log: Use a logarithmic scale.
         label: Added to each entry of the legend, to tell solutions apart.
+        quantiles: Draw bands between these in place of that one, from the outermost pair
+            inwards: `(0.05, 0.25, 0.75, 0.95)`. The dots are then at the median.
         **line: Passed to `ax.plot`.
     """
     _require_drawable(results)
+    shares = _checked_quantiles(quantiles)
     if task is not None:
         task = checks.integer("task", task, 0, max(x.tasks for x in results) - 1)
     ax = _time_axes(results[0], ax)
@@ -56,18 +60,23 @@ def errors(
         )
         return f"{symbol}, {label}" if label else symbol
 
-    _draw(ax, results, "error", name, line, floor=ERROR_FLOOR if log else None)
+    _draw(ax, results, "error", name, line, shares, floor=ERROR_FLOOR if log else None)
     ax.set(ylabel=style.label("error"), yscale="log" if log else "linear")
     style.legend(ax, beside=len(set(ax.get_legend_handles_labels()[1])) > 3)
     return ax
 
 
 def order_parameters(
-    *results: Result, block: str = "R", ax: Axes | None = None, **line: Any
+    *results: Result,
+    block: str = "R",
+    ax: Axes | None = None,
+    quantiles: Sequence[float] | None = None,
+    **line: Any,
 ) -> Axes:
     """Every entry of one `block`, such as `"Q"` or `"h"`, drawn as in `errors`."""
     block = checks.choice("block", block, _BLOCKS)
     _require_drawable(results)
+    shares = _checked_quantiles(quantiles)
     if not any(getattr(result, block).size for result in results):
         warnings.warn(
             f"block={block!r} has no entries: these results lack the teacher or the "
@@ -86,7 +95,7 @@ def order_parameters(
         first = task_name(row) if block == "h" else row + 1
         return f"${symbol}_{{{first},{column + 1}}}$"
 
-    _draw(ax, results, block, name, line, floor=None)
+    _draw(ax, results, block, name, line, shares, floor=None)
     ax.set_ylabel(style.label(block))
     if 0 < len(ax.get_legend_handles_labels()[1]) <= 11:
         style.legend(ax, beside=True)
@@ -114,6 +123,17 @@ def _require_drawable(results: tuple[Result, ...]) -> None:
             )
 
 
+def _checked_quantiles(quantiles: Any) -> np.ndarray | None:
+    if quantiles is None:
+        return None
+    shares = np.unique(
+        checks.real("quantiles", quantiles, checks.PROBABILITY, shape=None)
+    )
+    if len(shares) < 2:
+        raise ValueError(f"quantiles must hold at least two numbers, got {quantiles}.")
+    return shares
+
+
 def _time_axes(result: Result, ax: Axes | None) -> Axes:
     ax, tau = style.axes(ax), np.ravel(result.tau)
     for switch in np.atleast_2d(result.stage_end)[0, :-1]:
@@ -129,6 +149,7 @@ def _draw(
     attribute: str,
     name: Callable[[tuple[int, ...]], str | None],
     line: dict[str, Any],
+    quantiles: np.ndarray | None,
     floor: float | None,
 ) -> None:
     with_theory = any(isinstance(result, Solution) for result in results)
@@ -144,24 +165,35 @@ def _draw(
         entries = [entry for entry in np.ndindex(runs.shape[2:]) if name(entry)]
         for number, entry in enumerate(entries):
             series = runs[:, :, *entry]
-            mean = series.mean(axis=0)
-            mean = mean if floor is None else np.maximum(mean, floor)
+            middle, bands = _summary(series, quantiles, floor)
             look: dict[str, Any] = {"color": style.colour(number), "label": name(entry)}
             if isinstance(result, Solution):
                 look |= {
                     "linestyle": style.dash(len(drawn) + number // style.COLOURS),
                     "gid": f"theory {len(drawn)}",
                 }
-                style.curve(ax, tau, mean, look, line)
+                style.curve(ax, tau, middle, look, line)
                 continue
             if with_theory:
                 look["label"] = f"SGD, {len(runs)} runs" if number == 0 else None
             look |= {"linestyle": "", "marker": style.marker(number), "markersize": 3}
             look["markevery"] = max(1, len(tau) // 40)
-            dots = style.curve(ax, tau, mean, look, line)
-            spread = series.std(axis=0, ddof=min(1, len(runs) - 1))
-            # On a log scale a band that reached zero would flatten the picture.
-            lower = (
-                mean - spread if floor is None else np.maximum(mean - spread, mean / 10)
-            )
-            style.band(ax, dots, lower, mean + spread)
+            dots = style.curve(ax, tau, middle, look, line)
+            for lower, upper in bands:
+                style.band(ax, dots, lower, upper)
+
+
+def _summary(
+    runs: np.ndarray, quantiles: np.ndarray | None, floor: float | None
+) -> tuple[np.ndarray, list[tuple[np.ndarray, np.ndarray]]]:
+    """The middle of the runs, and the bands around it."""
+    if quantiles is not None:
+        levels = np.quantile(runs, [*quantiles, 0.5], axis=0)
+        *edges, median = levels if floor is None else np.maximum(levels, floor)
+        return median, [(edges[i], edges[-1 - i]) for i in range(len(edges) // 2)]
+    mean, spread = runs.mean(axis=0), runs.std(axis=0, ddof=min(1, len(runs) - 1))
+    if floor is None:
+        return mean, [(mean - spread, mean + spread)]
+    mean = np.maximum(mean, floor)
+    # On a log scale a band that reached zero would flatten the picture.
+    return mean, [(np.maximum(mean - spread, mean / 10), mean + spread)]

@@ -18,6 +18,8 @@ LAYERS = [
     "_results",
     "_ode",
     "_sgd _storage",
+    "_diffusion",
+    "_simulate",
     "_studies",
     "plot",
     "_figures",
