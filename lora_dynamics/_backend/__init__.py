@@ -11,10 +11,11 @@ from .fast.one_kernel import one_kernel
 from .fast.one_number import forward_in_one_number
 from .integrate import integrate, varies
 from .lanes import in_all_lanes, of_all_lanes
-from .loop import repeat
+from .loop import MOST_TURNS, repeat
 from .problem import Accuracy, Problem, System
 
 __all__ = [
+    "MOST_TURNS",
     "Accuracy",
     "Problem",
     "System",

@@ -2,35 +2,50 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import TypeVar
+from typing import Any
 
 import jax
 from jaxtyping import Array
 
 from .lanes import of_all_lanes
 
-Carry = TypeVar("Carry")
+More = Callable[[Any, Any], Array]
+Turn = Callable[[Any, Any], Any]
 
-_BASE, _LEVELS = 16, 5
-MOST_TURNS = _BASE**_LEVELS
+_INNER, _OUTER = 16, 128
+MOST_TURNS = _INNER * _OUTER**2
 
 
-def repeat(
-    more: Callable[[Carry], Array], turn: Callable[[Carry], Carry], carry: Carry
-) -> Carry:
-    """`lax.while_loop` for up to `MOST_TURNS`, as scans within scans that skip the rest.
+@partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+def repeat(more: More, turn: Turn, args: Any, carry: Any) -> Any:
+    """`carry = turn(args, carry)` while `more(args, carry)`, which must end by `MOST_TURNS`.
 
-    Under `vmap` all lanes go on while any does, so `turn` must leave a finished one alone.
+    The functions must close over no traced value. There may be spare turns, as when
+    another lane of a `vmap` goes on, and these must change nothing.
     """
+    return jax.lax.while_loop(partial(_needed, more, args), partial(turn, args), carry)
 
-    def if_needed(inner: Callable[[Carry], Carry], carry: Carry) -> Carry:
-        needed = of_all_lanes(more(carry).astype(int)) > 0
-        return jax.lax.cond(needed, inner, lambda carry: carry, carry)
 
-    def several(inner: Callable[[Carry], Carry], carry: Carry) -> Carry:
-        once = jax.checkpoint(partial(if_needed, inner), prevent_cse=False)  # pyright: ignore[reportPrivateImportUsage]
-        return jax.lax.scan(lambda x, _: (once(x), None), carry, length=_BASE)[0]
+@repeat.defjvp
+def _(more: More, turn: Turn, primals: tuple, tangents: tuple) -> tuple:
+    return jax.jvp(partial(_in_scans, more, turn), primals, tangents)
 
-    for _ in range(_LEVELS):
-        turn = partial(several, turn)
-    return turn(carry)
+
+def _in_scans(more: More, turn: Turn, args: Any, carry: Any) -> Any:
+    """Reverse mode needs loops of known length. It keeps only the carries of each level."""
+
+    def times(count: int, body: Callable[[Any], Any], carry: Any) -> Any:
+        body = jax.checkpoint(body, prevent_cse=False)  # pyright: ignore[reportPrivateImportUsage]
+        return jax.lax.scan(lambda x, _: (body(x), None), carry, length=count)[0]
+
+    def if_needed(body: Callable[[Any], Any], carry: Any) -> Any:
+        return jax.lax.cond(_needed(more, args, carry), body, lambda x: x, carry)
+
+    loop = partial(times, _INNER, partial(turn, args))
+    for _ in range(2):
+        loop = partial(times, _OUTER, partial(if_needed, loop))
+    return loop(carry)
+
+
+def _needed(more: More, args: Any, carry: Any) -> Array:
+    return of_all_lanes(more(args, carry).astype(int)) > 0

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from .._activations.activation import Activation
-from .._backend import one_kernel, stop_requested
+from .._backend import MOST_TURNS, one_kernel, stop_requested
 from .._experiment.rule import Rule
 from .._experiment.times import POINTS_PER_STAGE
 from .._experiment.timetable import Timetable
@@ -23,7 +23,7 @@ from .._penalties.penalties import released
 from .._state.order_parameters import OrderParameters
 from .course import STABLE, Course, Flat, flat, step
 
-MAX_INTERVALS, MAX_STEPS = 2**17, 2**18
+MAX_INTERVALS = MOST_TURNS // 2
 """The most in one stage. An interval takes several steps where the drift is stiff."""
 
 _RESOLVED = 1.0

@@ -9,11 +9,12 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.flatten_util import ravel_pytree
 from jax.lax import stop_gradient
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool, Float, Int
 
 from .._activations.activation import Activation
-from .._backend import one_kernel, piece_at, repeat, stop_requested, varies
+from .._backend import MOST_TURNS, one_kernel, piece_at, repeat, stop_requested, varies
 from .._experiment.rule import Rule
 from .._ode.breaks import breaks_of
 from .._ode.flow import Report
@@ -23,7 +24,6 @@ from .._state.order_parameters import OrderParameters
 from .._status import Doubt, Status
 from .course import STABLE, Course, Flat, flat, step
 from .factor import Frame, frame_of
-from .intervals import MAX_STEPS
 from .noise import fluctuation, normals_shape, root, weights_until
 
 
@@ -36,13 +36,25 @@ class Setting(NamedTuple):
     """Which of the save times are the stage's own."""
 
 
+class _Route(NamedTuple):
+    course: Course
+    frame: Frame
+    key: Key
+    N: Array
+    goals: Float[Array, " time"]
+    fixed: Bool[Array, ""]
+    """Whether no derivative moves them."""
+    following: Int[Array, " time"]
+    """After each goal, the next that is wanted."""
+    stop: Array
+
+
 class _Place(NamedTuple):
     y: Flat
     factor: Float[Array, "n n"]
     time: Array
     rate: Array
     """The fastest of late, per interval."""
-    steps: Array
     strained: Array
     """For how long the intervals have been too long for that rate."""
     jolted: Array
@@ -53,7 +65,8 @@ class _Trip(NamedTuple):
     base: _Place
     """The start of the present interval."""
     here: _Place
-    turns: Array
+    goal: Int[Array, ""]
+    steps: Int[Array, ""]
 
 
 def walk(
@@ -66,93 +79,97 @@ def walk(
     stop: Array,
 ) -> tuple[OrderParameters, Report]:
     """The states at `fractions` of the stage, the last of which is its end."""
-    breaks = breaks_of(rule.functions, rule.duration)
+    breaks, count = breaks_of(rule.functions, rule.duration), len(fractions)
     course = Course.of(state, rule, breaks, setting.counts, g)
     frame = frame_of(course.first.gram, course.rows_that_move)
-    y, zero = flat(course.moving), jnp.zeros(())
-    first = _Place(*_factored(course, frame, y), *[zero] * 5)
-    valid = jnp.isfinite(
-        jnp.stack([y @ y, N, setting.counts.sum(), fractions.sum()])
-    ).all()
-
-    def sound(place: _Place) -> Array:
-        return valid & course.sound(place.y, place.rate)
-
-    def more(goal: Array, trip: _Trip) -> Array:
-        going = (trip.here.time < goal) & (trip.here.steps < MAX_STEPS)
-        return going & sound(trip.here) & ~stop_requested(stop, trip.turns)
-
-    def turn(goal: Array, trip: _Trip) -> _Trip:
-        after = _advance(course, frame, setting.key, N, goal, trip)
-        return _choose(more(goal, trip), after, trip)
-
-    def reach(carry: tuple[_Place, Array], goal: Array) -> tuple:
-        base, turns = carry
-        trip = _Trip(base, base, turns)
-        base, here, turns = repeat(partial(more, goal), partial(turn, goal), trip)
-        arrived = (here.time >= goal) & sound(here)
-        # At the end of an interval the trip was no detour, unless a derivative moves it.
-        # And a run that has failed stays where it did, to cost no more.
-        onward = ((goal == jnp.round(goal)) & fixed) | ~arrived
-        return (_choose(onward, here, base), turns), (here.y, arrived)
-
-    goals = jnp.where(
-        setting.wanted, _snapped(course.pieces.solver_times(fractions)), 0
+    goals = _snapped(course.pieces.solver_times(fractions))
+    wanted = jnp.append(jnp.where(setting.wanted, jnp.arange(count), count), count)
+    following = jax.lax.cummin(wanted, reverse=True)
+    route = _Route(
+        course, frame, setting.key, N, goals, varies(goals) == 0, following[1:], stop
     )
-    fixed = varies(goals) == 0
-    (last, _), (ys, arrived) = jax.lax.scan(
-        jax.checkpoint(reach, prevent_cse=False),  # pyright: ignore[reportPrivateImportUsage]
-        (first, jnp.zeros((), "int32")),
-        goals,
+
+    y = flat(course.moving)
+    valid = jnp.isfinite(y @ y + N + goals.sum() + ravel_pytree(rule)[0].sum())
+    first = _Place(*_factored(course, frame, y), *jnp.zeros(4))
+    trip = _Trip(
+        first, first, jnp.where(valid, following[0], count), jnp.zeros((), int)
+    )
+    (_, last, goal, steps), ys = repeat(
+        _more, _turn, route, (trip, jnp.zeros((count, len(y))))
     )
 
     def saved(fraction: Array, y: Flat) -> OrderParameters:
         return released(course.state(y, rule.at(fraction)))
 
     status = jnp.select(
-        [arrived.all(), ~valid, sound(last)],
-        [int(Status.OK), int(Status.INVALID), int(Status.TOO_MANY_STEPS)],
-        int(Status.DIVERGED),
+        [~valid, ~course.sound(last.y, last.rate), goal < count],
+        [int(Status.INVALID), int(Status.DIVERGED), int(Status.TOO_MANY_STEPS)],
+        int(Status.OK),
     )
     doubts = breaks.doubts
     for doubt, time in (Doubt.LONG_STEP, last.strained), (Doubt.SMALL_N, last.jolted):
         doubts |= jnp.where(time > last.time / 10, int(doubt), 0)
-    ys = jnp.where(arrived.all(), ys, y[None])
-    return jax.vmap(saved)(fractions, ys), Report(
-        status, last.steps.astype(int), doubts
+    ys = jnp.where(status == int(Status.OK), ys, y[None])
+    return jax.vmap(saved)(fractions, ys), Report(status, steps, doubts)
+
+
+def _more(route: _Route, carry: tuple[_Trip, Array]) -> Array:
+    _, here, goal, steps = carry[0]
+    going = (goal < len(route.goals)) & (steps < MOST_TURNS)
+    return (
+        going
+        & route.course.sound(here.y, here.rate)
+        & ~stop_requested(route.stop, steps)
+    )
+
+
+def _turn(route: _Route, carry: tuple[_Trip, Array]) -> tuple[_Trip, Array]:
+    (base, here, index, steps), ys = carry
+    index = jnp.minimum(index, len(ys) - 1)
+    goal, going = route.goals[index], _more(route, carry)
+    last = goal <= base.time + 1
+    edge = jnp.where(last, goal, base.time + 1)
+    here, reached = _advance(route, base, here, edge)
+
+    arrived, shown = reached & last, here.y
+    # A trip to the end of the interval was no detour.
+    onward = reached & (~last | (route.fixed & (goal == base.time + 1)))
+    base = _choose(onward, here._replace(time=stop_gradient(edge)), base)
+    here = _choose(reached & (~last | (index < len(ys) - 1)), base, here)
+    trip = _Trip(
+        base, here, jnp.where(arrived, route.following[index], index), steps + 1
+    )
+    return _choose(going, trip, carry[0]), ys.at[index].add(
+        jnp.where(going & arrived, shown, 0)
     )
 
 
 def _advance(
-    course: Course, frame: Frame, key: Key, N: Array, goal: Array, trip: _Trip
-) -> _Trip:
-    """One step: to the end of the interval or the `goal`, if that is stable."""
-    base, here, turns = trip
-    interval = stop_gradient(base.time)
-    piece = piece_at(course.pieces.knots, interval + 0.5)
-    last = goal <= interval + 1
-    edge = jnp.where(last, goal, interval + 1)
-
-    draws = normals(subkey(key, interval), *normals_shape(course.first, course.rule))
-    force = _force(course, base, piece, edge - interval, draws, N)
+    route: _Route, base: _Place, here: _Place, edge: Array
+) -> tuple[_Place, Array]:
+    """One step toward `edge`, as long as is stable, and whether it got there."""
+    course, share = route.course, edge - base.time
+    piece = piece_at(course.pieces.knots, base.time + 0.5)
+    shape = normals_shape(course.first, course.rule)
+    draws = normals(subkey(route.key, base.time), *shape)
+    force = _force(course, base, piece, share, draws, route.N)
 
     # The cut is continuous, so it costs the derivatives no more than the step's own error.
     reach = here.time + STABLE / jnp.maximum(here.rate, 1e-3)
     end = jnp.where(reach < edge, reach, edge)
-    length = end - here.time
-    y, rate = step(course, here.y, here.time, length, piece, force)
+    y, rate = step(course, here.y, here.time, end - here.time, piece, force)
+    length = stop_gradient(end - here.time)
     kept = (rate * length < 2 * STABLE) & jnp.isfinite(y @ y)
     moved = _Place(
-        *_factored(course, frame, jnp.where(kept, y, here.y)),
+        *_factored(course, route.frame, jnp.where(kept, y, here.y)),
         time=end,
         rate=jnp.maximum(rate, here.rate / 2),
-        steps=here.steps + 1,
-        strained=here.strained + stop_gradient(length) * (rate > 1.5 * STABLE),
+        strained=here.strained + length * (rate > 1.5 * STABLE),
         jolted=here.jolted,
     )
-    again = here._replace(rate=4 * STABLE / stop_gradient(length), steps=here.steps + 1)
-    here = _choose(kept, moved, again)
-    return _Trip(_choose(~last & (here.time >= edge), here, base), here, turns + 1)
+    again = here._replace(rate=jnp.maximum(4 * STABLE / length, 2 * here.rate))
+    return _choose(kept, moved, again), kept & (reach >= edge)
 
 
 @one_kernel
