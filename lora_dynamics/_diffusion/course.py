@@ -24,7 +24,7 @@ from .._status import GROWTH_LIMIT
 Flat = Float[Array, " y"]
 
 STABLE = 2.0
-"""The longest step of the drift, in time scales of its fastest motion. The limit is 2.5."""
+"""The longest step of the drift, in time scales of its fastest motion. The limit is 2.8."""
 
 
 class Course(eqx.Module):
@@ -88,7 +88,7 @@ def step(
 ) -> tuple[Flat, Array]:
     """Where the drift and a constant `force` lead, and the fastest rate on the way.
 
-    This is Nyström's method of third order. Its last two slopes are taken at one time, so
+    This is the classical Runge-Kutta method. Its middle slopes are taken at one time, so
     their difference measures the rate, and most of all that of a motion that is unstable.
     """
 
@@ -98,9 +98,9 @@ def step(
         slope = now.duration * flat(drift) + force
         return slope, slope
 
-    reaches = length * np.array([0, 2 / 3, 2 / 3], y.dtype)
-    first, second, third = jax.lax.scan(stage, jnp.zeros_like(y), reaches)[1]
-    after = y + length * (first / 4 + 3 / 8 * (second + third))
+    reaches = length * np.array([0, 0.5, 0.5, 1], y.dtype)
+    first, second, third, fourth = jax.lax.scan(stage, jnp.zeros_like(y), reaches)[1]
+    after = y + length * (first + 2 * (second + third) + fourth) / 6
 
     moved, changed = jax.lax.stop_gradient(
         (reaches[1] * (second - first), third - second)

@@ -65,6 +65,8 @@ class _Trip(NamedTuple):
     base: _Place
     """The start of the present interval."""
     here: _Place
+    earlier: tuple[Flat, Array]
+    """The state and its factor, one interval before the base."""
     goal: Int[Array, ""]
     steps: Int[Array, ""]
 
@@ -93,9 +95,13 @@ def walk(
     valid = jnp.isfinite(y @ y + N + goals.sum() + ravel_pytree(rule)[0].sum())
     first = _Place(*_factored(course, frame, y), *jnp.zeros(4))
     trip = _Trip(
-        first, first, jnp.where(valid, following[0], count), jnp.zeros((), int)
+        first,
+        first,
+        first[:2],
+        jnp.where(valid, following[0], count),
+        jnp.zeros((), int),
     )
-    (_, last, goal, steps), ys = repeat(
+    (_, last, _, goal, steps), ys = repeat(
         _more, _turn, route, (trip, jnp.zeros((count, len(y))))
     )
 
@@ -115,7 +121,7 @@ def walk(
 
 
 def _more(route: _Route, carry: tuple[_Trip, Array]) -> Array:
-    _, here, goal, steps = carry[0]
+    _, here, _, goal, steps = carry[0]
     going = (goal < len(route.goals)) & (steps < MOST_TURNS)
     return (
         going
@@ -125,35 +131,44 @@ def _more(route: _Route, carry: tuple[_Trip, Array]) -> Array:
 
 
 def _turn(route: _Route, carry: tuple[_Trip, Array]) -> tuple[_Trip, Array]:
-    (base, here, index, steps), ys = carry
+    (base, here, earlier, index, steps), ys = carry
     index = jnp.minimum(index, len(ys) - 1)
     goal, going = route.goals[index], _more(route, carry)
     last = goal <= base.time + 1
     edge = jnp.where(last, goal, base.time + 1)
-    here, reached = _advance(route, base, here, edge)
+    here, reached = _advance(route, carry[0], edge)
 
     arrived, shown = reached & last, here.y
     # A trip to the end of the interval was no detour.
     onward = reached & (~last | (route.fixed & (goal == base.time + 1)))
+    earlier = _choose(onward, base[:2], earlier)
     base = _choose(onward, here._replace(time=stop_gradient(edge)), base)
     here = _choose(reached & (~last | (index < len(ys) - 1)), base, here)
     trip = _Trip(
-        base, here, jnp.where(arrived, route.following[index], index), steps + 1
+        base,
+        here,
+        earlier,
+        jnp.where(arrived, route.following[index], index),
+        steps + 1,
     )
     return _choose(going, trip, carry[0]), ys.at[index].add(
         jnp.where(going & arrived, shown, 0)
     )
 
 
-def _advance(
-    route: _Route, base: _Place, here: _Place, edge: Array
-) -> tuple[_Place, Array]:
+def _advance(route: _Route, trip: _Trip, edge: Array) -> tuple[_Place, Array]:
     """One step toward `edge`, as long as is stable, and whether it got there."""
-    course, share = route.course, edge - base.time
+    course, (base, here, earlier, _, _) = route.course, trip
     piece = piece_at(course.pieces.knots, base.time + 0.5)
     shape = normals_shape(course.first, course.rule)
     draws = normals(subkey(route.key, base.time), *shape)
-    force = _force(course, base, piece, share, draws, route.N)
+    # The noise takes the size that it is on course to have in mid-interval. Taken from the
+    # past alone, that size is independent of the draws.
+    lead = jnp.where(base.time > course.pieces.knots[piece], 0.5, 0)
+    middle = jax.tree.map(
+        lambda now, then: now + lead * (now - then), base[:2], earlier
+    )
+    force = _force(course, *middle, base.time, edge, piece, draws, route.N)
 
     # The cut is continuous, so it costs the derivatives no more than the step's own error.
     reach = here.time + STABLE / jnp.maximum(here.rate, 1e-3)
@@ -174,14 +189,19 @@ def _advance(
 
 @one_kernel
 def _force(
-    course: Course, base: _Place, piece: Array, share: Array, draws: Array, N: Array
+    course: Course,
+    y: Flat,
+    factor: Array,
+    start: Array,
+    end: Array,
+    piece: Array,
+    draws: Array,
+    N: Array,
 ) -> Flat:
-    """That which makes the noise of the first `share` of the interval in that time."""
-    now = course.rule_at(base.time + 0.5, piece)
+    """That which makes the noise of an interval from its `start` until `end`."""
+    now, share = course.rule_at(start + 0.5, piece), end - start
     weights = weights_until(share) / jnp.where(share > 0, share, 1)
-    noise = fluctuation(
-        course.state(base.y, now), base.factor, now, course.g, draws, weights
-    )
+    noise = fluctuation(course.state(y, now), factor, now, course.g, draws, weights)
     return root(now.duration / N) * flat(noise)
 
 
