@@ -39,11 +39,12 @@ benchmark: $(READY)
 	$(BIN)/python benchmarks/floor.py
 	$(BIN)/python benchmarks/sweep.py
 	$(BIN)/python benchmarks/simulate.py
+	$(BIN)/python benchmarks/diffusion.py
 	$(BIN)/python benchmarks/scaling.py
 	$(BIN)/python benchmarks/linear.py
 	$(BIN)/python benchmarks/tables.py
 
 $(READY): pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --editable '.[dev]'
+	$(BIN)/pip install --quiet --no-compile --editable '.[dev]'
 	touch $@

@@ -23,6 +23,7 @@ from ._sgd.request import checked_engines, require_room
 from ._sgd.runs import train_runs
 from ._state.draw import Draw
 from ._state.order_parameters import OrderParameters
+from ._status import Status
 
 ENGINES = ("reduced", "dense", "diffusion")
 MAX_RUNS = 2**32
@@ -112,6 +113,11 @@ def simulate(
         raise ValueError(complaint)
     if failed:
         message = f"{failed} of {runs} runs failed. {complaint or result.message}"
+        if (
+            engine == "diffusion"
+            and (result.status == int(Status.TOO_MANY_STEPS)).any()
+        ):
+            message += " The diffusion's limit is fixed: cut a long stage into several."
         warnings.warn(message, RuntimeWarning, stacklevel=2)
     warn_of(np.asarray(result.doubts), stacklevel=2)
     return result

@@ -78,8 +78,8 @@ _DOUBTS = {
         "learn and part ways. Lower atol, and if this warning stays, raise init_std."
     ),
     Doubt.SMALL_N: (
-        "N is too small for the diffusion approximation: one step of SGD is no longer a "
-        "small change. Use engine='reduced', which is exact, and quick at such an N."
+        "N is too small for the diffusion approximation, which needs at least 50, and five "
+        "times the fastest rate. Use engine='reduced', which is exact."
     ),
     Doubt.LONG_STEP: (
         "The diffusion's step is long for the fastest motion in these runs, so their "

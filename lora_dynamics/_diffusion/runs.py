@@ -44,6 +44,11 @@ def diffuse(
         shared, teachers = begin()
         timetable = timetable_of(experiment.stages, shared, teachers)
         clock, g = clock_of(times, experiment), activation_of(experiment.activation)
+        # Traced numbers have had no check, and a NaN makes a run invalid.
+        sound = (
+            jnp.isfinite(seed) & (shared.layout.size < N) & (dtau is None or dtau > 0)
+        )
+        N = jnp.where(sound, N, jnp.nan)
         still, start, size = jax.lax.stop_gradient((timetable, shared, N))
         if dtau is None:
             arbitrary = partial(_add_fresh, jnp.zeros(2, "uint32"), size)

@@ -26,6 +26,10 @@ from .course import STABLE, Course, Flat, flat, step
 from .factor import Frame, frame_of
 from .noise import fluctuation, normals_shape, root, weights_until
 
+_LEAST_N = 50
+_LONGEST_SGD_STEP = 0.2
+"""In time scales. SGD is Euler's method, and at this step widens a spread by 5%."""
+
 
 class Setting(NamedTuple):
     """What one run needs to know of one stage, besides its rule."""
@@ -113,7 +117,7 @@ def walk(
         [int(Status.INVALID), int(Status.DIVERGED), int(Status.TOO_MANY_STEPS)],
         int(Status.OK),
     )
-    doubts = breaks.doubts
+    doubts = breaks.doubts | jnp.where(N < _LEAST_N, int(Doubt.SMALL_N), 0)
     for doubt, time in (Doubt.LONG_STEP, last.strained), (Doubt.SMALL_N, last.jolted):
         doubts |= jnp.where(time > last.time / 10, int(doubt), 0)
     ys = jnp.where(status == int(Status.OK), ys, y[None])
@@ -176,12 +180,13 @@ def _advance(route: _Route, trip: _Trip, edge: Array) -> tuple[_Place, Array]:
     y, rate = step(course, here.y, here.time, end - here.time, piece, force)
     length = stop_gradient(end - here.time)
     kept = (rate * length < 2 * STABLE) & jnp.isfinite(y @ y)
+    examples = route.N * course.rule_at(base.time, piece).duration
     moved = _Place(
         *_factored(course, route.frame, jnp.where(kept, y, here.y)),
         time=end,
         rate=jnp.maximum(rate, here.rate / 2),
         strained=here.strained + length * (rate > 1.5 * STABLE),
-        jolted=here.jolted,
+        jolted=here.jolted + length * (rate > _LONGEST_SGD_STEP * examples),
     )
     again = here._replace(rate=jnp.maximum(4 * STABLE / length, 2 * here.rate))
     return _choose(kept, moved, again), kept & (reach >= edge)

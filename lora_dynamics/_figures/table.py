@@ -1,6 +1,7 @@
 """Every figure, by name."""
 
 from . import (
+    finite_n,
     follow_up,
     learnt_beta,
     low_rank,
@@ -20,6 +21,7 @@ FIGURES: dict[str, Recipe] = {
     **follow_up.FIGURES,
     **learnt_beta.FIGURES,
     **tuned_protocol.FIGURES,
+    **finite_n.FIGURES,
     **task_order.FIGURES,
     **mnist_tangent.FIGURES,
     **mnist_sgd.FIGURES,

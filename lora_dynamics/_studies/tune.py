@@ -82,7 +82,7 @@ def tune(
         progress: Show a bar on stderr.
         **solve_options: Passed to `solve`: `times`, `start`, `rtol` and so on. With
             `runs=` they go to `simulate` with `engine="diffusion"`, and the objective is
-            given that `Simulation`. Its noise is the same at every step.
+            given that `Simulation`. With `dtau=` too, every step meets the same noise.
     """
     checks.require_type("model", model, Experiment, LoRAParams)
     checks.require_type("objective", objective, Callable)  # pyright: ignore[reportArgumentType]
