@@ -18,7 +18,7 @@ MOST_TURNS = _INNER * _OUTER**2
 
 @partial(jax.custom_jvp, nondiff_argnums=(0, 1))
 def repeat(more: More, turn: Turn, args: Any, carry: Any) -> Any:
-    """`carry = turn(args, carry)` while `more(args, carry)`, which must end by `MOST_TURNS`.
+    """`carry = turn(args, carry)` while `more(args, carry)`, for at most `MOST_TURNS`.
 
     The functions must close over no traced value. There may be spare turns, as when
     another lane of a `vmap` goes on, and these must change nothing.

@@ -23,8 +23,8 @@ from .._status import GROWTH_LIMIT
 
 Flat = Float[Array, " y"]
 
-STABLE = 2.0
-"""The longest step of the drift, in time scales of its fastest motion. The limit is 2.8."""
+SAFE, LONGEST = 1.5, 2.2
+"""Steps of the drift, in time scales of its fastest motion: to aim for, and to accept."""
 
 
 class Course(eqx.Module):

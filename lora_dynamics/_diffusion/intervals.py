@@ -21,7 +21,7 @@ from .._ode.pieces import pieces_of
 from .._ode.step_bound import fastest_rate
 from .._penalties.penalties import released
 from .._state.order_parameters import OrderParameters
-from .course import STABLE, Course, Flat, flat, step
+from .course import LONGEST, Course, Flat, flat, step
 
 MAX_INTERVALS = MOST_TURNS // 2
 """The most in one stage. An interval takes several steps where the drift is stiff."""
@@ -55,6 +55,8 @@ def counts_by_pilot(
     g: Activation,
     stop: Array,
 ) -> Float[Array, "stage piece"]:
+    """They are 0 in a stage that is too long or too stiff to be worth trying."""
+
     def one_stage(state: OrderParameters, inputs: tuple[Array, Rule]) -> tuple:
         stage, rule = inputs
         state = enter(state, timetable, stage, add_fresh)
@@ -65,7 +67,9 @@ def counts_by_pilot(
         # A short spell of stiffness is left to shorter steps within the intervals.
         needed = jnp.minimum(pilot.peak, 4 * pilot.total) / _RESOLVED
         counts = _graded(jnp.clip(needed, 1 + _FEWEST * shares, MAX_INTERVALS))
-        return released(course.state(pilot.y, rule.at(jnp.ones(())))), counts
+        spent = pilot.steps >= MAX_INTERVALS
+        end = course.state(jnp.where(spent, jnp.nan, pilot.y), rule.at(jnp.ones(())))
+        return released(end), jnp.where(spent, 0, counts)
 
     stages = jnp.arange(len(timetable.kind))
     return jax.lax.scan(one_stage, start, (stages, timetable.rules))[1]
@@ -87,7 +91,7 @@ def _fly(course: Course, pieces: Array, shares: Array, stop: Array) -> _Pilot:
         end = jnp.minimum(time + _RESOLVED / pace, jnp.floor(time) + 1)
         length = end - time
         after, found = step(course, y, time, length, piece, jnp.zeros_like(y))
-        kept = (found * length < 2 * STABLE) & jnp.isfinite(after @ after)
+        kept = (found * length < LONGEST) & jnp.isfinite(after @ after)
         rate = jnp.where(kept, jnp.maximum(found, stated), 0)
         return _Pilot(
             jnp.where(kept, after, y),

@@ -28,7 +28,7 @@ def normals_shape(state: Anchored, rule: Rule) -> tuple[int, int, int]:
 
 def weights_until(share: Array) -> Float[Array, " sample"]:
     """Each pair of samples has its turn, so that the variance grows with the `share`."""
-    pair, second = (x.astype(share.dtype) for x in np.divmod(np.arange(SAMPLES), 2))
+    pair, second = jnp.asarray(np.divmod(np.arange(SAMPLES), 2), share.dtype)
     return (
         (1 - 2 * second) * jnp.clip(share * (SAMPLES / 2) - pair, 0, 1) / SAMPLES**0.5
     )

@@ -1,7 +1,7 @@
 """One run through one stage.
 
-The noise of an interval is drawn at its start, and acts through it as a constant force. A
-save time is reached by a side trip from that start, so save times do not change the run.
+A save time is reached by a side trip from the start of its interval, so save times do not
+change the run.
 """
 
 from functools import partial
@@ -14,21 +14,24 @@ from jax.lax import stop_gradient
 from jaxtyping import Array, Bool, Float, Int
 
 from .._activations.activation import Activation
-from .._backend import MOST_TURNS, one_kernel, piece_at, repeat, stop_requested, varies
+from .._backend import MOST_TURNS, repeat, stop_requested, varies
 from .._experiment.rule import Rule
 from .._ode.breaks import breaks_of
 from .._ode.flow import Report
 from .._penalties.penalties import released
-from .._sgd.randomness import Key, normals, subkey
+from .._sgd.randomness import Key
 from .._state.order_parameters import OrderParameters
 from .._status import Doubt, Status
-from .course import STABLE, Course, Flat, flat, step
+from .course import LONGEST, SAFE, Course, Flat, flat, step
 from .factor import Frame, frame_of
-from .noise import fluctuation, normals_shape, root, weights_until
+from .force import Factored, Interval, force, interval_at
 
 _LEAST_N = 50
-_LONGEST_SGD_STEP = 0.2
-"""In time scales. SGD is Euler's method, and at this step widens a spread by 5%."""
+_COARSE = 2.8
+"""An interval, in time scales, that narrows the spread of that motion by 20%."""
+_JOLTING, _FATAL = 0.2, 4.0
+"""Steps of SGD, in time scales. It is Euler's method: at the first it widens a spread by
+5%, and at the second it is well past its limit of stability, 2."""
 
 
 class Setting(NamedTuple):
@@ -69,7 +72,7 @@ class _Trip(NamedTuple):
     base: _Place
     """The start of the present interval."""
     here: _Place
-    earlier: tuple[Flat, Array]
+    earlier: Factored
     """The state and its factor, one interval before the base."""
     goal: Int[Array, ""]
     steps: Int[Array, ""]
@@ -86,7 +89,7 @@ def walk(
 ) -> tuple[OrderParameters, Report]:
     """The states at `fractions` of the stage, the last of which is its end."""
     breaks, count = breaks_of(rule.functions, rule.duration), len(fractions)
-    course = Course.of(state, rule, breaks, setting.counts, g)
+    course = Course.of(state, rule, breaks, jnp.maximum(setting.counts, 1), g)
     frame = frame_of(course.first.gram, course.rows_that_move)
     goals = _snapped(course.pieces.solver_times(fractions))
     wanted = jnp.append(jnp.where(setting.wanted, jnp.arange(count), count), count)
@@ -98,12 +101,13 @@ def walk(
     y = flat(course.moving)
     valid = jnp.isfinite(y @ y + N + goals.sum() + ravel_pytree(rule)[0].sum())
     first = _Place(*_factored(course, frame, y), *jnp.zeros(4))
+    spent = jnp.where(setting.counts[0] > 0, 0, MOST_TURNS)
     trip = _Trip(
         first,
         first,
         first[:2],
         jnp.where(valid, following[0], count),
-        jnp.zeros((), int),
+        spent,
     )
     (_, last, _, goal, steps), ys = repeat(
         _more, _turn, route, (trip, jnp.zeros((count, len(y))))
@@ -138,79 +142,50 @@ def _turn(route: _Route, carry: tuple[_Trip, Array]) -> tuple[_Trip, Array]:
     (base, here, earlier, index, steps), ys = carry
     index = jnp.minimum(index, len(ys) - 1)
     goal, going = route.goals[index], _more(route, carry)
-    last = goal <= base.time + 1
-    edge = jnp.where(last, goal, base.time + 1)
-    here, reached = _advance(route, carry[0], edge)
+    interval = interval_at(route.course, base.time)
+    end = interval.start + interval.size
+    last = goal <= end
+    edge = jnp.where(last, goal, end)
+    push = force(route.course, interval, edge, base[:2], earlier, route.key, route.N)
+    here, reached = _advance(route, here, interval, edge, push)
 
     arrived, shown = reached & last, here.y
     # A trip to the end of the interval was no detour.
-    onward = reached & (~last | (route.fixed & (goal == base.time + 1)))
+    onward = reached & (~last | (route.fixed & (goal == end)))
     earlier = _choose(onward, base[:2], earlier)
-    base = _choose(onward, here._replace(time=stop_gradient(edge)), base)
+    base = _choose(onward, here._replace(time=end), base)
     here = _choose(reached & (~last | (index < len(ys) - 1)), base, here)
-    trip = _Trip(
-        base,
-        here,
-        earlier,
-        jnp.where(arrived, route.following[index], index),
-        steps + 1,
-    )
-    return _choose(going, trip, carry[0]), ys.at[index].add(
-        jnp.where(going & arrived, shown, 0)
-    )
+    following = jnp.where(arrived, route.following[index], index)
+    trip = _choose(going, _Trip(base, here, earlier, following, steps + 1), carry[0])
+    return trip, ys.at[index].add(jnp.where(going & arrived, shown, 0))
 
 
-def _advance(route: _Route, trip: _Trip, edge: Array) -> tuple[_Place, Array]:
+def _advance(
+    route: _Route, here: _Place, interval: Interval, edge: Array, push: Flat
+) -> tuple[_Place, Array]:
     """One step toward `edge`, as long as is stable, and whether it got there."""
-    course, (base, here, earlier, _, _) = route.course, trip
-    piece = piece_at(course.pieces.knots, base.time + 0.5)
-    shape = normals_shape(course.first, course.rule)
-    draws = normals(subkey(route.key, base.time), *shape)
-    # The noise takes the size that it is on course to have in mid-interval. Taken from the
-    # past alone, that size is independent of the draws.
-    lead = jnp.where(base.time > course.pieces.knots[piece], 0.5, 0)
-    middle = jax.tree.map(
-        lambda now, then: now + lead * (now - then), base[:2], earlier
-    )
-    force = _force(course, *middle, base.time, edge, piece, draws, route.N)
-
+    course, piece = route.course, interval.piece
     # The cut is continuous, so it costs the derivatives no more than the step's own error.
-    reach = here.time + STABLE / jnp.maximum(here.rate, 1e-3)
+    reach = here.time + SAFE / jnp.maximum(here.rate, 1e-3)
     end = jnp.where(reach < edge, reach, edge)
-    y, rate = step(course, here.y, here.time, end - here.time, piece, force)
+    y, rate = step(course, here.y, here.time, end - here.time, piece, push)
     length = stop_gradient(end - here.time)
-    kept = (rate * length < 2 * STABLE) & jnp.isfinite(y @ y)
-    examples = route.N * course.rule_at(base.time, piece).duration
+    kept = (rate * length < LONGEST) & jnp.isfinite(y @ y)
+    examples = route.N * course.rule_at(interval.start, piece).duration
     moved = _Place(
         *_factored(course, route.frame, jnp.where(kept, y, here.y)),
         time=end,
-        rate=jnp.maximum(rate, here.rate / 2),
-        strained=here.strained + length * (rate > 1.5 * STABLE),
-        jolted=here.jolted + length * (rate > _LONGEST_SGD_STEP * examples),
+        rate=jnp.where(
+            rate > _FATAL * examples, jnp.inf, jnp.maximum(rate, here.rate / 2)
+        ),
+        strained=here.strained + length * (rate > _COARSE),
+        jolted=here.jolted + length * (rate > _JOLTING * examples),
     )
-    again = here._replace(rate=jnp.maximum(4 * STABLE / length, 2 * here.rate))
+    again = here._replace(rate=jnp.maximum(4 * SAFE / length, 2 * here.rate))
     return _choose(kept, moved, again), kept & (reach >= edge)
 
 
-@one_kernel
-def _force(
-    course: Course,
-    y: Flat,
-    factor: Array,
-    start: Array,
-    end: Array,
-    piece: Array,
-    draws: Array,
-    N: Array,
-) -> Flat:
-    """That which makes the noise of an interval from its `start` until `end`."""
-    now, share = course.rule_at(start + 0.5, piece), end - start
-    weights = weights_until(share) / jnp.where(share > 0, share, 1)
-    noise = fluctuation(course.state(y, now), factor, now, course.g, draws, weights)
-    return root(now.duration / N) * flat(noise)
-
-
-def _factored(course: Course, frame: Frame, y: Flat) -> tuple[Flat, Array]:
+def _factored(course: Course, frame: Frame, y: Flat) -> Factored:
     numbers = course.numbers(y)
     gram, factor = frame.factored(numbers["gram"])
     return flat(numbers | {"gram": gram}), factor

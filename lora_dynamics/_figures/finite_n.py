@@ -24,7 +24,7 @@ def _wait(tau: np.ndarray, error: np.ndarray, switch: float) -> float:
 def _against_N(params: ld.LoRAParams, sizes: list[int], runs: int) -> xarray.Dataset:
     starts = {
         "default, drawn at each N": lambda N: params.replace(N=N),
-        "init_std = 0.3, drawn at each N": lambda N: params.replace(N=N, init_std=0.3),
+        "std 0.3, drawn at each N": lambda N: params.replace(N=N, init_std=0.3),
         "default, held as at N = 1000": lambda N: params,
     }
 
@@ -54,7 +54,7 @@ def _against_N(params: ld.LoRAParams, sizes: list[int], runs: int) -> xarray.Dat
 def _compute(quick: bool) -> Data:
     params, runs = ld.LoRAParams(), 4 if quick else 64
     sizes = [250, 1000] if quick else [250, 1000, 4000, 16_000, 64_000, 1_000_000]
-    betas = [0.5, 1] if quick else np.geomspace(0.25, 2, 13).round(3).tolist()
+    betas = [0.5, 1] if quick else [x / 100 for x in (*range(29, 40), 45, 60, 80, 100)]
     if quick:
         params = params.replace(K=2, M=1, source_duration=40, target_duration=60)
     options = {"runs": runs, "engine": "diffusion"}
@@ -92,12 +92,14 @@ def _draw(data: Data) -> Figure:
     errors.set_title("N = 1000: the ODE, and the middle 50% and 90% of runs", size=10)
 
     sizes = data["sizes"]
-    ld.plot.against(sizes, "N", "gap", ax=gaps)
-    gaps.set(xscale="log", yscale="log", ylabel="relative gap from the ODE")
+    ld.plot.against(sizes.median("run"), "N", "gap", ax=gaps)
+    gaps.set(xscale="log", yscale="log", ylabel="median relative gap from the ODE")
 
     drawn = sizes.isel(start=0, drop=True)
     _beside_the_ode(waits, drawn.N, drawn.ode_wait, drawn.wait)
-    waits.set(xlabel="$N$", ylabel=rf"wait until $\epsilon_B = {_LEARNT}$")
+    waits.set(
+        xscale="log", xlabel="$N$", ylabel=rf"wait until $\epsilon_B = {_LEARNT}$"
+    )
 
     ode, real = data["ode_beta"], data["real_beta"]
     _beside_the_ode(betas, ode.beta, ode.forgetting, real.forgetting)
@@ -118,7 +120,6 @@ def _beside_the_ode(
     ax.plot(x, ode, "k--", label="ODE")
     ax.plot(x, mean, label="runs: mean ± sd")
     ax.fill_between(x, mean - spread, mean + spread, alpha=0.2, linewidth=0)
-    ax.set_xscale("log")
     ax.legend(frameon=False, fontsize="small")
 
 

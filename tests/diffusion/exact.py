@@ -1,9 +1,10 @@
-"""Statistics of exact SGD, which take half an hour. Run this file to make them again."""
+"""The mean, spread and kurtosis of 256 runs of exact SGD. Run this to make them again."""
 
 import json
 from pathlib import Path
 
 import numpy as np
+from scipy import stats
 
 import lora_dynamics as ld
 
@@ -30,7 +31,8 @@ def errors(start, N, seed):
 def record():
     def summary(start, N):
         runs = np.concatenate([errors(start, N, seed) for seed in range(4)])
-        return {"mean": runs.mean(0).tolist(), "spread": runs.std(0, ddof=1).tolist()}
+        columns = runs.mean(0), runs.std(0, ddof=1), stats.kurtosis(runs).round(2)
+        return [column.tolist() for column in columns]
 
     table = {f"{start}, {N}": summary(start, N) for start in STARTS for N in SIZES}
     lines = ",\n".join(f'"{name}": {json.dumps(row)}' for name, row in table.items())

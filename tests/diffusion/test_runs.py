@@ -70,9 +70,15 @@ def test_stiff_stages_get_shorter_steps():
 
 
 def test_divergence_and_a_small_N_are_told():
-    with pytest.warns(RuntimeWarning, match="16 of 16 runs failed"):
-        runs = simulate(PARAMS.replace(eta_J=1e9, init_std=30))
-    assert np.isnan(runs.error).all()
+    # The ODE can follow the second, but SGD at this N cannot.
+    for params in (
+        PARAMS.replace(eta_J=1e9, init_std=30),
+        PARAMS.replace(N=9, eta_h=500),
+    ):
+        with pytest.warns(
+            RuntimeWarning, match="16 of 16 runs failed. The run diverged"
+        ):
+            assert np.isnan(simulate(params).error).all()
     for params in PARAMS.replace(N=49), PARAMS.replace(N=100, eta_h=100, noise=0.1):
         with pytest.warns(UserWarning, match="N is too small for the diffusion"):
             assert simulate(params).doubts.all()
@@ -184,16 +190,18 @@ def test_tuning_needs_runs_of_the_diffusion():
 
 @pytest.mark.slow
 def test_under_jit_and_vmap_with_a_set_step_and_starts_of_their_own():
-    def run(eta_h, dtau):
-        params = PARAMS.replace(eta_h=eta_h, activation="linear", eta_J=0.2, noise=0.3)
+    def run(eta_h, eta_J, dtau):
+        params = PARAMS.replace(
+            eta_h=eta_h, activation="linear", eta_J=eta_J, noise=0.3
+        )
         return simulate(params, dtau=dtau, independent_starts=True)
 
-    rates, steps = (
-        jnp.array([0.5, 0.5, 0.5, 0.5, 4, 1e4]),
-        jnp.array([0.1, 0.1, 0.2, -1, 8, 8]),
-    )
+    cases = [(0.5, 0.2, dtau) for dtau in (0.1, 0.1, 0.2, -1)] + [
+        (4, 0.2, 8),
+        (0, 50, 0.1),
+    ]
     with pytest.warns(UserWarning, match="Pass a smaller dtau"):
-        runs = jax.block_until_ready(jax.jit(jax.vmap(run))(rates, steps))
+        runs = jax.block_until_ready(jax.jit(jax.vmap(run))(*jnp.array(cases).T))
     np.testing.assert_array_equal(runs.error[0], runs.error[1])
     assert (runs.error[0, :, 1:] != runs.error[2, :, 1:]).all()
     assert runs.spread()[0, 0].min() > 1e-3
