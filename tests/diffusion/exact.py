@@ -1,10 +1,9 @@
-"""The mean, spread and kurtosis of 256 runs of exact SGD. Run this to make them again."""
+"""The mean and the spread of 256 runs of exact SGD. Run this to make them again."""
 
 import json
 from pathlib import Path
 
 import numpy as np
-from scipy import stats
 
 import lora_dynamics as ld
 
@@ -31,8 +30,7 @@ def errors(start, N, seed):
 def record():
     def summary(start, N):
         runs = np.concatenate([errors(start, N, seed) for seed in range(4)])
-        columns = runs.mean(0), runs.std(0, ddof=1), stats.kurtosis(runs).round(2)
-        return [column.tolist() for column in columns]
+        return [runs.mean(0).tolist(), runs.std(0, ddof=1).tolist()]
 
     table = {f"{start}, {N}": summary(start, N) for start in STARTS for N in SIZES}
     lines = ",\n".join(f'"{name}": {json.dumps(row)}' for name, row in table.items())

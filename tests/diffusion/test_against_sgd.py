@@ -15,14 +15,11 @@ pytestmark = [pytest.mark.slow, pytest.mark.optimised]
 RUNS = 256
 
 
-def misses(runs, mean, spread, kurtosis=0):
+def misses(runs, mean, spread):
     """As multiples of four standard errors of 64 runs, and of 20% in the spread."""
     mean, spread = np.asarray(mean), np.asarray(spread)
     shift = np.abs(runs.mean() - mean) / (4 * spread / 64**0.5)
-    # With heavier tails than these, 256 runs do not fix a spread even to 8%.
-    known = np.broadcast_to(kurtosis, spread.shape) < 4
-    assert known.sum() >= 4
-    return shift.max(), np.abs(runs.spread() / spread - 1)[known].max() / 0.2
+    return shift.max(), np.abs(runs.spread() / spread - 1).max() / 0.2
 
 
 def recorded(start, N, noise=1):
