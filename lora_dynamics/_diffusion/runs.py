@@ -28,6 +28,12 @@ from .walk import Setting, walk
 _NOISE, _ENTRIES = range(2)
 
 
+class Runs(eqx.Module):
+    count: int = eqx.field(static=True)
+    independent: bool = eqx.field(static=True)
+    """Whether each draws its own start."""
+
+
 @jax.jit
 @forward_in_one_number
 def diffuse(
@@ -36,7 +42,7 @@ def diffuse(
     N: Array,
     seed: Array,
     dtau: Array | None,
-    runs: "Runs",
+    runs: Runs,
     stop: Array,
 ) -> Simulation:
     with full_precision(), jax.numpy_dtype_promotion("standard"):
@@ -58,12 +64,8 @@ def diffuse(
                 partial(counts_for, jax.lax.stop_gradient(dtau)), still.rules
             )
         stages = jnp.arange(len(counts))
-        places = clock.windows(stages)[0][:, None] + jnp.arange(clock.most)[None]
-        wanted = jnp.pad(
-            clock.stage[places] == stages[:, None],
-            [(0, 0), (0, 1)],
-            constant_values=True,
-        )
+        # The end of a stage is wanted too, after its own save times.
+        wanted = jnp.pad(clock.owned(stages), [(0, 0), (0, 1)], constant_values=True)
 
         def one_run(run: Array) -> Simulation:
             key, for_start, _ = keys_of_run(seed, run)
@@ -82,11 +84,6 @@ def diffuse(
             return Simulation(**fields, weights=None)
 
         return jax.vmap(one_run)(jnp.arange(runs.count))
-
-
-class Runs(eqx.Module):
-    count: int = eqx.field(static=True)
-    independent: bool = eqx.field(static=True)
 
 
 def _add_fresh(

@@ -102,13 +102,8 @@ def walk(
     valid = jnp.isfinite(y @ y + N + goals.sum() + ravel_pytree(rule)[0].sum())
     first = _Place(*_factored(course, frame, y), *jnp.zeros(4))
     spent = jnp.where(setting.counts[0] > 0, 0, MOST_TURNS)
-    trip = _Trip(
-        first,
-        first,
-        first[:2],
-        jnp.where(valid, following[0], count),
-        spent,
-    )
+    goal = jnp.where(valid, following[0], count)
+    trip = _Trip(first, first, first[:2], goal, spent)
     (_, last, _, goal, steps), ys = repeat(
         _more, _turn, route, (trip, jnp.zeros((count, len(y))))
     )
@@ -131,11 +126,8 @@ def walk(
 def _more(route: _Route, carry: tuple[_Trip, Array]) -> Array:
     _, here, _, goal, steps = carry[0]
     going = (goal < len(route.goals)) & (steps < MOST_TURNS)
-    return (
-        going
-        & route.course.sound(here.y, here.rate)
-        & ~stop_requested(route.stop, steps)
-    )
+    going &= ~stop_requested(route.stop, steps)
+    return going & route.course.sound(here.y, here.rate)
 
 
 def _turn(route: _Route, carry: tuple[_Trip, Array]) -> tuple[_Trip, Array]:

@@ -52,6 +52,11 @@ class Clock(eqx.Module):
         outside = (owners > stages).astype(self.fraction.dtype)
         return firsts, jnp.where(owners == stages, self.fraction[places], outside)
 
+    def owned(self, stages: Int[Array, " stage"]) -> Bool[Array, "stage most"]:
+        """Which times in each of the `windows` are that stage's own."""
+        places = self.windows(stages)[0][:, None] + jnp.arange(self.most)[None]
+        return self.stage[places] == stages[:, None]
+
 
 def checked_times(times: Any, experiment: Experiment) -> Array | None:
     if times is None:
