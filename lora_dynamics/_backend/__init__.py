@@ -10,7 +10,7 @@ from .fast.calls import held, unfused
 from .fast.one_kernel import one_kernel
 from .fast.one_number import forward_in_one_number
 from .integrate import integrate, varies
-from .lanes import in_all_lanes, of_all_lanes
+from .lanes import in_all_lanes, of_all_lanes, one_by_one
 from .loop import MOST_TURNS, repeat
 from .problem import Accuracy, Problem, System
 
@@ -25,6 +25,7 @@ __all__ = [
     "integrate",
     "nan_unless",
     "of_all_lanes",
+    "one_by_one",
     "one_kernel",
     "piece_at",
     "repeat",

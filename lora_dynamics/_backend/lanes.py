@@ -1,10 +1,24 @@
-"""One answer for all the lanes of a `vmap`, so that a branch stays a branch."""
+"""Work that `vmap` must not batch in its usual way."""
 
+from collections.abc import Callable
+from typing import Any
+
+import jax
 import jax.numpy as jnp
-from jax.custom_batching import custom_vmap
+from jax.custom_batching import custom_vmap, sequential_vmap
 from jaxtyping import Array, Bool, Int
 
 from . import private
+
+
+def one_by_one(decompose: Callable[[Array], Any], matrix: Array) -> Any:
+    """`decompose(matrix)`, of which LAPACK is never given a batch. It has no reverse mode.
+
+    It would share a batch among XLA's threads and wait for them. If each thread does so at
+    once, as in a sweep, they all wait for ever.
+    """
+    on_cpu = jax.default_backend() == "cpu"
+    return (sequential_vmap(decompose) if on_cpu else decompose)(matrix)
 
 
 def in_all_lanes(condition: Array) -> Bool[Array, ""]:
@@ -14,7 +28,7 @@ def in_all_lanes(condition: Array) -> Bool[Array, ""]:
 
 @custom_vmap
 def of_all_lanes(bits: Array) -> Int[Array, ""]:
-    """All the bits that are set anywhere."""
+    """All the bits that are set anywhere. With one answer, a branch stays a branch."""
     return jnp.bitwise_or.reduce(jnp.ravel(bits))
 
 

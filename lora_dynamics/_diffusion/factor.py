@@ -14,6 +14,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
 from .._activations.symmetric import diagonal
+from .._backend import one_by_one
 
 Square = Float[Array, "n n"]
 
@@ -72,14 +73,14 @@ def _root_and_lack(λ: Array) -> Array:
 @partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _spectral(f: Callable[[Array], Array], X: Square) -> Float[Array, "function n n"]:
     """Functions of a symmetric matrix, from what they make of its eigenvalues."""
-    λ, V = jnp.linalg.eigh(X)
+    λ, V = one_by_one(jnp.linalg.eigh, X)
     return (V[None] * f(λ)[:, None]) @ V.T
 
 
 @_spectral.defjvp
 def _(f: Callable[[Array], Array], primals: tuple, tangents: tuple) -> tuple:
     """By divided differences. JAX's own rule divides by 0 where eigenvalues meet."""
-    λ, V = jnp.linalg.eigh(*primals)
+    λ, V = one_by_one(jnp.linalg.eigh, *primals)
     values, slopes = jax.jvp(f, (λ,), (jnp.ones_like(λ),))
     gaps, sizes = λ[:, None] - λ[None], jnp.abs(λ) + _negligible(λ)
     apart = (jnp.abs(gaps) > _negligible(λ) ** 0.5 * (sizes[:, None] + sizes[None]))[

@@ -56,7 +56,9 @@ def _compute(quick: bool) -> Data:
     sizes = [250, 1000] if quick else [250, 1000, 4000, 16_000, 64_000, 1_000_000]
     betas = [0.5, 1] if quick else [x / 100 for x in (*range(29, 40), 45, 60, 80, 100)]
     if quick:
-        params = params.replace(K=2, M=1, source_duration=40, target_duration=60)
+        params = params.replace(
+            K=2, M=1, source_duration=40, target_duration=150, init_std=0.1
+        )
     options = {"runs": runs, "engine": "diffusion"}
 
     def finals(result: ld.Solution | ld.Simulation) -> xarray.Dataset:

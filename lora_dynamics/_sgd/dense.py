@@ -4,6 +4,7 @@ import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array
 
+from .._backend import one_by_one
 from .engine import Engine
 from .randomness import Key, normals
 
@@ -13,7 +14,7 @@ class Dense(Engine):
     steps: int = eqx.field(static=True, kw_only=True, default=8)
 
     def place(self, factor: Array, teachers: int, key: Key) -> Array:
-        frame, _ = jnp.linalg.qr(normals(key, self.width, len(factor)))
+        frame, _ = one_by_one(jnp.linalg.qr, normals(key, self.width, len(factor)))
         return jnp.sqrt(self.N) * factor @ frame.T
 
     def gaussians(self, key: Key, count: int, W: Array) -> Array:

@@ -9,6 +9,7 @@ import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array
 
+from .._backend import one_by_one
 from .._state.bartlett import chi_squared
 from .engine import Engine
 from .randomness import Key, normals
@@ -51,6 +52,6 @@ class Reduced(Engine):
 
 def _lower_triangle(rows: Array) -> Array:
     """The same rows, rotated. Unlike Cholesky's method, QR copes with dependent rows."""
-    R = jnp.linalg.qr(rows.T, mode="r")
+    R = one_by_one(lambda x: jnp.linalg.qr(x, mode="r"), rows.T)
     # Fixed signs keep runs of one seed close when their parameters are close.
     return R.T * jnp.where(jnp.diag(R) < 0, -1, 1).astype(R.dtype)[None]

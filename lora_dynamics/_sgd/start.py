@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from .._adapters.adapter import Adapter
+from .._backend import one_by_one
 from .._experiment.experiment import initial_state
 from .._state.draw import Draw, row_scales, seed_key
 from .._state.order_parameters import OrderParameters
@@ -62,7 +63,7 @@ def _factor(gram: Float[Array, "n n"]) -> Float[Array, "n n"]:
     """F with FFᵀ = `gram`, which may be singular. Tiny rows keep all their digits."""
     norms = jnp.sqrt(jnp.maximum(jnp.diag(gram), 0))
     safe = jnp.where(norms > 0, norms, 1)
-    values, vectors = jnp.linalg.eigh(gram / jnp.outer(safe, safe))
+    values, vectors = one_by_one(jnp.linalg.eigh, gram / jnp.outer(safe, safe))
     root = (vectors * jnp.sqrt(jnp.maximum(values, 0))[None]) @ vectors.T
     return norms[:, None] * root
 

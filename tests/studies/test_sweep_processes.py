@@ -159,7 +159,10 @@ axes = {{"target_duration": [1, 1e7, 2e7]}}
 ld.sweep(params, axes, times=[1], out=".", chunk_size=1, {ENDLESS[kind]})
 """
     process = start_script(tmp_path, script)
+    deadline = time.monotonic() + 300
     while process.poll() is None and not list(tmp_path.glob("chunks/*.npz")):
+        if time.monotonic() > deadline:
+            process.kill()
         time.sleep(0.05)
     time.sleep(2)
     for _ in range(5):
