@@ -17,8 +17,11 @@ def one_by_one(decompose: Callable[[Array], Any], matrix: Array) -> Any:
     It would share a batch among XLA's threads and wait for them. If each thread does so at
     once, as in a sweep, they all wait for ever.
     """
-    on_cpu = jax.default_backend() == "cpu"
-    return (sequential_vmap(decompose) if on_cpu else decompose)(matrix)
+    if jax.default_backend() != "cpu":
+        return decompose(matrix)
+    return sequential_vmap(lambda x: decompose(x))(
+        matrix
+    )  # It would trace the defaults.
 
 
 def in_all_lanes(condition: Array) -> Bool[Array, ""]:
