@@ -106,7 +106,8 @@ def simulate(
         if checks.is_traced(result.status):
             warn_when_run(result.doubts)
             return result
-        failed = np.count_nonzero(result.status)
+        # NumPy would wait too, but deaf to Ctrl-C.
+        failed = np.count_nonzero(jax.block_until_ready(result.status))
         # Runs that were cut short look like ones that failed.
         complaint = failed and not stop.flags[0] and culprit(experiment, run)
     if complaint and failed == runs:

@@ -1,6 +1,9 @@
 """The engine as users meet it. Each new shape compiles again, so the tests share few."""
 
 import re
+import signal
+import threading
+import time
 from functools import partial
 
 import equinox as eqx
@@ -83,6 +86,17 @@ def test_divergence_and_a_small_N_are_told():
         with pytest.warns(UserWarning, match="N is too small for the diffusion"):
             assert simulate(params).doubts.all()
     assert not simulate(PARAMS.replace(N=50)).doubts.any()
+
+
+def test_ctrl_c_stops_runs_that_would_take_a_minute():
+    simulate(PARAMS)
+    main_thread = threading.main_thread().ident
+    threading.Timer(1, signal.pthread_kill, (main_thread, signal.SIGINT)).start()
+    began = time.monotonic()
+    with pytest.raises(KeyboardInterrupt):
+        simulate(PARAMS.replace(target_duration=1e5))
+    assert simulate(PARAMS).ok.all()  # It would wait for work that was still going on.
+    assert time.monotonic() - began < 20
 
 
 def test_statistics_are_the_same_under_jit_and_leave_out_failed_runs():
