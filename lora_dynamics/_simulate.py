@@ -28,6 +28,8 @@ from ._status import Status
 ENGINES = ("reduced", "dense", "diffusion")
 MAX_RUNS = 2**32
 """Runs are numbered by 32 bits."""
+RUNS_FAILED = r"\d+ of \d+ runs failed"
+"""Matches the warning of `simulate`, for callers that tell of failures themselves."""
 
 
 def simulate(

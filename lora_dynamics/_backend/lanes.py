@@ -19,9 +19,8 @@ def one_by_one(decompose: Callable[[Array], Any], matrix: Array) -> Any:
     """
     if jax.default_backend() != "cpu":
         return decompose(matrix)
-    return sequential_vmap(lambda x: decompose(x))(
-        matrix
-    )  # It would trace the defaults.
+    # Given `decompose` itself, JAX would trace the defaults of its keywords.
+    return sequential_vmap(lambda x: decompose(x))(matrix)
 
 
 def in_all_lanes(condition: Array) -> Bool[Array, ""]:

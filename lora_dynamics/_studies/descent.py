@@ -15,6 +15,7 @@ from .._experiment.experiment import Model
 from .._experiment.paths import differentiable, get
 from .._interrupt import Stop, stoppable
 from .._results.doubts import warn_of
+from .._simulate import RUNS_FAILED
 from .._status import Doubt, Status
 from . import optimizers
 from .cases import Cases, Evaluation, Values, Watch
@@ -156,7 +157,7 @@ def interruptible() -> Iterator[Stop]:
 def quiet_solves() -> Iterator[None]:
     """A failed step is expected, and shows in the history. Doubts are told at the end."""
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", r"\d+ of \d+ runs failed")
+        warnings.filterwarnings("ignore", RUNS_FAILED)
         for cause in *Status, *Doubt:
             warnings.filterwarnings("ignore", re.escape(cause.message))
         yield

@@ -13,6 +13,7 @@ import xarray
 from .. import _checks as checks
 from .._experiment.experiment import Model
 from .._ode.solve import MAX_STEPS, checked_accuracy
+from .._simulate import RUNS_FAILED
 from .._state.order_parameters import OrderParameters
 from .._status import Doubt, Status
 from .._storage.sweep_folder import hash_of
@@ -117,7 +118,7 @@ def _require_agreement(team: Team, plan: Plan, size: int) -> None:
 def _quiet_points() -> Iterator[None]:
     """What each simulation would warn of is counted at the end."""
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", r"\d+ of \d+ runs failed")
+        warnings.filterwarnings("ignore", RUNS_FAILED)
         for doubt in Doubt:
             warnings.filterwarnings("ignore", re.escape(doubt.message))
         yield
